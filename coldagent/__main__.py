@@ -1,0 +1,3 @@
+from coldagent.cli import main
+
+main()

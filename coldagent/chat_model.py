@@ -1,0 +1,97 @@
+"""`ChatModel`: a model without memory."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.language_models import LanguageModelInput
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import Runnable, RunnableConfig
+
+from coldagent import flow
+from coldagent.config.context import Context
+from coldagent.config.sections import AgentKeys
+from coldagent.memory.conversation import Conversation
+from coldagent.memory.policy import Policy
+from coldagent.providers.dialect import Dialect
+from coldagent.providers.resolve import resolve_model
+from coldagent.request import OMITTED, RequestLike, parse_request
+from coldagent.streams import AsyncChatStream, ChatStream
+from coldagent.turn.engine import RunningTurn
+from coldagent.turn.parts import Parts
+
+if TYPE_CHECKING:
+    from coldagent.config.settings import Settings
+    from coldagent.response import ChatResponse
+
+
+class ChatModel(Runnable[LanguageModelInput, AIMessage]):
+    """From a dict of keys, the same keys as arguments, a name in the settings, or a LangChain
+    chat model. With none of these, it is the settings' default model.
+
+    As a runnable it is that LangChain model, so it goes wherever one is expected.
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any] | str | Runnable[Any, Any] | None = None,
+        *,
+        settings: Settings | None = None,
+        **keys: Any,
+    ) -> None:
+        given = config.runnable if isinstance(config, ChatModel) else config
+        self.runnable: Runnable[Any, AIMessage] = resolve_model(given, keys, Context(settings))
+        self.name = "ChatModel"
+
+    def chat(self, request: RequestLike) -> ChatResponse:
+        return flow.run(self._turn(request, streaming=False))
+
+    async def achat(self, request: RequestLike) -> ChatResponse:
+        return await flow.arun(self._turn(request, streaming=False))
+
+    def chat_stream(self, request: RequestLike) -> ChatStream:
+        return ChatStream(flow.stream(self._turn(request, streaming=True)))
+
+    def achat_stream(self, request: RequestLike) -> AsyncChatStream:
+        return AsyncChatStream(flow.astream(self._turn(request, streaming=True)))
+
+    def invoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return self.runnable.invoke(input, config, **kwargs)
+
+    async def ainvoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return await self.runnable.ainvoke(input, config, **kwargs)
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessage]:
+        return self.runnable.stream(input, config, **kwargs)
+
+    def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessage]:
+        return self.runnable.astream(input, config, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # What LangChain's agents and chains look for on a chat model.
+        if name in ("bind_tools", "with_structured_output", "profile", "_llm_type"):
+            return getattr(self.runnable, name)
+        raise AttributeError(f"ChatModel has no '{name}'. The LangChain model is .runnable.")
+
+    def __repr__(self) -> str:
+        return f"<ChatModel {Dialect(self.runnable).model_name}>"
+
+    @cached_property
+    def _stateless(self) -> tuple[Parts, Conversation]:
+        parts = Parts(AgentKeys(), self.runnable, Context())
+        parts.name = "ChatModel"
+        policy = Policy(None, None, parts.dialect.model_name, self.runnable, Context())
+        return parts, Conversation(policy, OMITTED)
+
+    def _turn(self, request: RequestLike, streaming: bool) -> flow.Flow[ChatResponse]:
+        return RunningTurn(*self._stateless, parse_request(request)).run(None, streaming=streaming)

@@ -1,0 +1,45 @@
+"""The agent that the command line's options describe."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from coldagent.errors import ConfigError
+
+if TYPE_CHECKING:
+    from coldagent.agent import Agent
+
+
+def open_agent(
+    config: str | None, store: str | None, *, local: bool = False, memory_only: bool = False
+) -> Agent:
+    from coldagent.agent import Agent
+    from coldagent.config.settings import Settings
+
+    overrides: dict[str, Any] = {}
+    if store is not None:
+        overrides["chat_memory"] = {"persistent_store": _from_here(store)}
+    if memory_only:  # these commands need no provider's key
+        from coldagent.testing import ScriptedChatModel
+
+        overrides |= {"chat_model": ScriptedChatModel([]), "tools": []}
+    if config:
+        return Agent.from_file(config, **overrides)
+    if local:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        overrides["chat_model"] = {"provider": "local"}
+    elif not memory_only and not Settings().model:
+        raise ConfigError(
+            "Choose a model: pass --local or --config FILE, or set COLDAGENT_MODEL__PROVIDER and "
+            "COLDAGENT_MODEL__MODEL_NAME."
+        )
+    return Agent({"chat_memory": True, **overrides})
+
+
+def _from_here(store: str) -> str:
+    """A path on the command line is relative to the shell's folder, not to the agent file's."""
+    if (path := store.removeprefix("sqlite:///")) in (store, "", ":memory:"):
+        return store
+    return f"sqlite:///{Path(path).expanduser().absolute()}"

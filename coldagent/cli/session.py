@@ -1,0 +1,73 @@
+"""The interactive chat."""
+
+import sys
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+
+import click
+
+from coldagent.agent import Agent
+from coldagent.cli.terminal import error_line, print_reply, print_transcript
+from coldagent.errors import RequestError
+from coldagent.request import UserId
+
+_HELP = "/new starts a conversation, /undo removes the last turn, /history shows it, /exit leaves."
+
+
+@dataclass
+class Session:
+    agent: Agent
+    user: UserId
+    conversation: str | None
+
+    def say(self, message: str) -> None:
+        with self.agent.chat_stream(message, self.user, conversation=self.conversation) as reply:
+            print_reply(reply)
+
+    def converse(self) -> None:
+        """Take a turn or a command per line. On a terminal, errors and Ctrl-C end only the turn."""
+        if not sys.stdin.isatty():
+            for line in iter(sys.stdin.readline, ""):
+                if not self._handle(line):
+                    return
+            return
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing)
+        click.secho(_HELP, dim=True)
+        with suppress(EOFError):
+            while True:
+                line = input("> ")
+                try:
+                    if not self._handle(line):
+                        return
+                except KeyboardInterrupt:
+                    click.secho("Stopped. That turn was not stored.", dim=True)
+                except Exception as error:
+                    click.echo(error_line(error), err=True)
+
+    def _handle(self, line: str) -> bool:
+        """False when the user is leaving."""
+        memory = self.agent.memory
+        match line.strip():
+            case "":
+                pass
+            case "/exit" | "/quit":
+                return False
+            case "/new":
+                self.conversation = uuid.uuid4().hex[:8]
+                _tell(f"New conversation: {self.conversation}")
+            case "/undo":
+                undone = memory.undo(self.user, conversation=self.conversation)
+                _tell("Removed the last turn." if undone else "Nothing to undo.")
+            case "/history":
+                print_transcript(memory.history(self.user, conversation=self.conversation).messages)
+            case command if command.startswith("/") and command[1:].isalpha():
+                raise RequestError(f"Unknown command. {_HELP}")
+            case message:
+                self.say(message)
+        return True
+
+
+def _tell(text: str) -> None:
+    click.secho(text, dim=True, err=True)

@@ -1,0 +1,1 @@
+"""Configuration: key spelling, the accepted keys, settings and agent files."""

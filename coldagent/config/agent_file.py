@@ -1,0 +1,97 @@
+"""Agent files: an agent's keys, with named models and stores and `${VAR}` for secrets."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from coldagent.config.context import Context
+from coldagent.config.documents import read_document
+from coldagent.config.keys import fold
+from coldagent.config.sections import AgentKeys, ModelKeys
+from coldagent.config.settings import Settings, dotenv_variables
+from coldagent.errors import ConfigError
+
+MAX_VALUES = 50_000
+MAX_DEPTH = 50
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+
+
+class AgentFileKeys(AgentKeys):
+    models: dict[str, ModelKeys] = Field(default={}, repr=False)
+    stores: dict[str, str] = Field(default={}, repr=False)
+
+
+@contextmanager
+def open_agent_file(
+    path: Path, overrides: Mapping[str, Any]
+) -> Iterator[tuple[AgentKeys, Context]]:
+    """A file's keys. Inside the block, modules beside it import, and errors name it."""
+    document = read_document(path)
+    document.pop("$schema", None)
+    folder = path.resolve().parent
+    sys.path.insert(0, str(folder))
+    try:
+        keys = AgentFileKeys.parse(_overridden(document, overrides, _Expander(), ()))
+        models = {name: model.model_dump(exclude_unset=True) for name, model in keys.models.items()}
+        yield keys, Context(Settings(models=models, stores=keys.stores), folder)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from error.__cause__
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _overridden(
+    section: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    expander: "_Expander",
+    place: tuple[object, ...],
+) -> dict[str, Any]:
+    """The section with its variables filled in. A replaced key's variables need not be set."""
+    spellings = {fold(key): key for key in overrides}
+    values = dict(overrides)
+    for key, value in section.items():
+        if (ours := spellings.get(fold(key))) is None:
+            values[key] = expander.expand(value, (*place, key))
+        elif (
+            fold(key) == "chatmemory" and isinstance(value, dict) and isinstance(values[ours], dict)
+        ):
+            values[ours] = _overridden(value, values[ours], expander, (key,))
+    return values
+
+
+class _Expander:
+    """Fills in `${VAR}` after parsing, so that a value can never change the file's structure."""
+
+    def __init__(self) -> None:
+        self._variables = {**dotenv_variables(), **os.environ}
+        self._values = 0
+
+    def expand(self, value: Any, place: tuple[object, ...]) -> Any:
+        self._values += 1
+        # YAML aliases let a small file describe a huge or endless tree.
+        if self._values > MAX_VALUES or len(place) > MAX_DEPTH:
+            raise ConfigError(f"over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+        if isinstance(value, dict):
+            return {key: self.expand(item, (*place, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.expand(item, (*place, index)) for index, item in enumerate(value)]
+        if isinstance(value, str):
+            return _VARIABLE.sub(lambda match: self._look_up(match, place), value)
+        return value
+
+    def _look_up(self, match: re.Match[str], place: tuple[object, ...]) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return match[0][1:]
+        if name not in self._variables:
+            raise ConfigError(
+                f"{'.'.join(map(str, place))}: the variable {name} is not set. "
+                f"Set it in the environment or .env, or write $${{{name}}} for the text itself."
+            )
+        return self._variables[name]

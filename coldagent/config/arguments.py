@@ -1,0 +1,18 @@
+"""An agent's keys as typed keyword arguments, for editors and type checkers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+
+class AgentArguments(TypedDict, total=False):
+    chat_model: object
+    chat_memory: Mapping[str, Any] | bool | None
+    system_message: str | None
+    name: str | None
+    tools: Sequence[object]
+    approve_tool: Callable[..., object] | str | None
+    max_tool_rounds: int
+    input_guardrails: Sequence[object]
+    output_guardrails: Sequence[object]
+    retriever: object
+    streaming_handler: object

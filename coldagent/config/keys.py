@@ -1,0 +1,104 @@
+"""The one normaliser: keys and enumerated values ignore case, `_` and `-`."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from coldagent.errors import ColdAgentError, ConfigError
+
+
+def fold(name: object) -> str:
+    return str(name).replace("_", "").replace("-", "").lower()
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them if none is near."""
+    spellings = {fold(each): each for each in valid}
+    if nearest := difflib.get_close_matches(fold(name)[:100], spellings, n=1):
+        return f"Did you mean '{spellings[nearest[0]]}'?"
+    return f"Choose from: {', '.join(spellings.values())}." if spellings else ""
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    """A validator that accepts any spelling of these values."""
+    spellings = {fold(choice): choice for choice in choices}
+
+    def respell(value: object) -> str:
+        if fold(value) not in spellings:
+            raise ValueError(f"unknown value. {suggest(value, choices)}")
+        return spellings[fold(value)]
+
+    return BeforeValidator(respell)
+
+
+class _BadKeyError(ValueError):
+    def __init__(self, key: object, problem: str) -> None:
+        super().__init__(problem)
+        self.key = str(key)[:100]
+
+
+class Keys(BaseModel):
+    """A section of configuration. Only its own keys are respelt, never names inside values."""
+
+    model_config = ConfigDict(
+        arbitrary_types_allowed=True, defer_build=True, extra="forbid", hide_input_in_errors=True
+    )
+    synonyms: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def parse(
+        cls, *parts: object, path: str = "", error: type[ColdAgentError] = ConfigError
+    ) -> Self:
+        """Validate the keys of all `parts` together. `path` says where they are, for errors."""
+        pairs: list[tuple[object, object]] = []
+        for part in parts:
+            if not isinstance(part, Mapping):
+                raise error(f"{path or 'The config'} must be a dict, not {type(part).__name__}.")
+            pairs += part.items()
+        try:
+            return cls.model_validate(cls._respelt(pairs))
+        except _BadKeyError as bad:
+            raise error(_sentence([path, bad.key], str(bad))) from None
+        except ValidationError as invalid:
+            raise error(describe(invalid, path)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, given: Any) -> Any:
+        return cls._respelt(given.items()) if isinstance(given, Mapping) else given
+
+    @classmethod
+    def _respelt(cls, pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
+        spellings, values = _spellings(cls), {}
+        for key, value in pairs:
+            if (field := spellings.get(fold(key))) is None:
+                raise _BadKeyError(key, f"unknown key. {suggest(key, cls.model_fields)}")
+            if field in values:
+                raise _BadKeyError(key, f"'{field}' is given twice. Keep one.")
+            values[field] = value
+        return values
+
+
+@cache
+def _spellings(section: type[Keys]) -> dict[str, str]:
+    names = {**{field: field for field in section.model_fields}, **section.synonyms}
+    return {fold(name): field for name, field in names.items()}
+
+
+def describe(invalid: ValidationError, path: str = "") -> str:
+    """What is wrong and where, without the values, which may be secrets or users' text."""
+    sentences = []
+    for problem in invalid.errors(include_input=False)[:5]:
+        cause = problem.get("ctx", {}).get("error")
+        place = [path, *problem["loc"], cause.key if isinstance(cause, _BadKeyError) else ""]
+        wording = "Input should be a dict" if problem["type"] == "model_type" else problem["msg"]
+        sentences.append(_sentence(place, str(cause or wording)))
+    return " ".join(sentences)
+
+
+def _sentence(place: Iterable[object], problem: str) -> str:
+    where = ".".join(str(part) for part in place if part != "")
+    return f"{where}: " * bool(where) + problem + "." * (not problem.endswith((".", "?")))

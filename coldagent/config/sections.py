@@ -1,0 +1,192 @@
+"""Every key that a model, an agent, its memory and its tools accept."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, SecretStr, StringConstraints, model_validator
+
+from coldagent.config.keys import Keys, one_of
+
+T = TypeVar("T")
+
+MESSAGE_WINDOW, TOKEN_WINDOW = "messageWindowChatMemory", "tokenWindowChatMemory"
+DEFAULT_MAX_MESSAGES = 20
+DEFAULT_MAX_TOKENS = 4000
+DEFAULT_RECALLED_FROM = 1000
+TEN_YEARS = 10 * 365 * 86400
+
+
+def _as_list(value: object) -> object:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _as_section(value: object) -> object:
+    if isinstance(value, str):  # from the environment or `${VAR}`
+        value = {"true": True, "false": False}.get(value.lower(), value)
+    return {} if value is True else None if value is False else value
+
+
+OneOrMany = Annotated[list[T], BeforeValidator(_as_list)]
+Switch = Annotated[T | None, BeforeValidator(_as_section)]
+"""A section that `true` turns on with its defaults."""
+Name = Annotated[str, StringConstraints(pattern=r"\S", max_length=256)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class ModelKeys(Keys):
+    provider: Name = "openai"
+    model_name: Name | None = None
+    api_key: SecretStr | None = None
+    base_url: str | None = Field(default=None, repr=False, pattern=r"^https?://[^/\s]")
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    max_tokens: int | None = Field(default=None, ge=1)
+    timeout: Seconds | None = None
+    max_retries: int | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=1)
+    stop: OneOrMany[str] = Field(default=[])
+    seed: int | None = None
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    response_format: Any = None
+    reasoning_effort: (
+        Annotated[str, one_of("none", "minimal", "low", "medium", "high", "xhigh", "max")] | None
+    ) = None
+    version: Name | None = None
+    options: dict[str, Any] = Field(default={}, repr=False)
+
+
+class RecallKeys(Keys):
+    embeddings: Any = None
+    share: float = Field(default=0.7, gt=0, le=0.9)
+
+
+class SummaryKeys(Keys):
+    chat_model: Any = Field(default=None, repr=False)
+    max_tokens: int | None = Field(default=None, ge=16)
+
+
+class MemoryKeys(Keys):
+    synonyms: ClassVar[Mapping[str, str]] = {"persistence_store": "persistent_store"}
+
+    type: Annotated[str, one_of(MESSAGE_WINDOW, TOKEN_WINDOW)] | None = None
+    max_messages: int | None = Field(default=None, ge=2, le=1_000_000)
+    max_tokens: int | None = Field(default=None, ge=16, le=100_000_000)
+    per_user: bool | None = None
+    persistent_store: Any = Field(default=None, repr=False)
+    ttl: Seconds | None = Field(default=None, le=TEN_YEARS)
+    token_counter: Any = None
+    encryption_key: OneOrMany[SecretStr] = Field(default=[])
+    redact: OneOrMany[Any] = Field(default=[])
+    evict_to: int | None = Field(default=None, ge=2)
+    keep_messages: int | None = Field(default=None, ge=2, le=1_000_000)
+    summarize: Switch[SummaryKeys] = None
+    recall: Switch[RecallKeys] = None
+
+    @property
+    def by_tokens(self) -> bool:
+        return self.type == TOKEN_WINDOW or self.max_tokens is not None
+
+    @property
+    def limit(self) -> int:
+        if self.by_tokens:
+            return self.max_tokens or DEFAULT_MAX_TOKENS
+        return self.max_messages or DEFAULT_MAX_MESSAGES
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.by_tokens and (self.max_messages or self.type == MESSAGE_WINDOW):
+            raise ValueError(
+                f"a window has one limit: max_messages for {MESSAGE_WINDOW}, "
+                f"or max_tokens for {TOKEN_WINDOW}"
+            )
+        if self.evict_to and self.evict_to >= self.limit:
+            raise ValueError(f"evict_to must be below the window's limit of {self.limit}")
+        if self.keep_messages and not self.by_tokens and self.keep_messages < self.limit:
+            raise ValueError(f"keep_messages must be at least max_messages ({self.limit})")
+        if "encryption_key" in self.model_fields_set and not self.encryption_key:
+            # An unset variable passed here must not quietly turn encryption off.
+            raise ValueError("encryption_key is empty. Give a key, or leave it out")
+        if self.recall and not self.keep_messages:
+            self.keep_messages = max(DEFAULT_RECALLED_FROM, 0 if self.by_tokens else self.limit)
+        if self.summarize and not self.evict_to:
+            # Turns then leave in batches, straight into the summary, and none is ever in neither.
+            self.evict_to = max(2, self.limit // 2)
+        return self
+
+
+class AgentKeys(Keys):
+    chat_model: Any = Field(default=None, repr=False)
+    chat_memory: Switch[MemoryKeys] = None
+    system_message: str | None = Field(default=None, repr=False)
+    name: Name | None = None
+    tools: OneOrMany[Any] = Field(default=[], repr=False)
+    approve_tool: Any = None
+    max_tool_rounds: int = Field(default=10, ge=1)
+    input_guardrails: OneOrMany[Any] = Field(default=[])
+    output_guardrails: OneOrMany[Any] = Field(default=[])
+    retriever: Any = Field(default=None, repr=False)
+    streaming_handler: Any = None
+
+
+class MethodKeys(Keys):
+    method: Name
+    description: str | None = None
+
+
+class ToolKeys(Keys):
+    """An entry of `tools` that is a dict: a component, or MCP servers."""
+
+    synonyms: ClassVar[Mapping[str, str]] = {"class": "cfc"}
+
+    cfc: Any = None
+    methods: (
+        list[
+            Annotated[
+                MethodKeys, BeforeValidator(lambda m: {"method": m} if isinstance(m, str) else m)
+            ]
+        ]
+        | None
+    ) = None
+    mcp_client: OneOrMany[Any] = Field(default=[], repr=False)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.cfc is None) == (not self.mcp_client) or (self.mcp_client and self.methods):
+            raise ValueError("give either class (with methods, if you like) or mcp_client")
+        if "methods" in self.model_fields_set and not self.methods:
+            raise ValueError("methods is empty. List some, or leave it out to expose them all")
+        return self
+
+
+class TransportKeys(Keys):
+    type: Annotated[Literal["stdio", "http"], one_of("stdio", "http")] | None = None
+    command: str | None = None
+    args: list[str] = Field(default=[], repr=False)
+    env: dict[str, str] = Field(default={}, repr=False)
+    cwd: str | None = None
+    url: str | None = Field(default=None, repr=False, pattern=r"^https?://[^/\s]")
+    headers: dict[str, str] = Field(default={}, repr=False)
+
+    model_config = Keys.model_config | {"coerce_numbers_to_str": True}
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kind = self.type or ("http" if self.url else "stdio")
+        takes = ("url", "headers") if kind == "http" else ("command", "args", "env", "cwd")
+        if not getattr(self, takes[0]) or self.model_fields_set - {"type", *takes}:
+            raise ValueError(f"a {kind} transport needs {takes[0]}, and takes {', '.join(takes)}")
+        return self
+
+
+class MCPKeys(Keys):
+    transport: TransportKeys | None = None
+    config_file: Any = None
+    initialization_timeout: Seconds = 10
+    request_timeout: Seconds = 30
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.transport is None) == (self.config_file is None):
+            raise ValueError("give either transport or config_file")
+        return self

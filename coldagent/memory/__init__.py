@@ -1,0 +1,1 @@
+"""What is remembered and what is sent: windows, summaries, recall, preferences and redaction."""

@@ -1,0 +1,96 @@
+"""Turns to records and back."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dict
+
+from coldagent.memory.cache import ConversationCache
+from coldagent.memory.turns import Turn
+from coldagent.runtime import PerProcess
+from coldagent.stores.codec import Codec, new_id, unreadable
+from coldagent.stores.contract import Address, opens_turn
+
+CACHE_BYTES = 64_000_000
+_BYTES_PER_MESSAGE_OBJECT = 1500
+
+
+class _Decoded(NamedTuple):
+    key: bytes
+    records: list[bytes]
+    turns: list[Turn]
+
+
+decoded_turns = PerProcess(lambda: ConversationCache[_Decoded](CACHE_BYTES))
+
+
+def encode_turn(turn: Turn, codec: Codec, address: Address) -> list[bytes]:
+    bodies = [_body(message) for message in turn.messages]
+    if turn.window_from:
+        bodies[-1]["from"] = turn.window_from
+    place, opens = address.chat, isinstance(turn.messages[0], HumanMessage)
+    return [
+        codec.encode("turn" if opens else "step", turn.id, bodies[0], place),
+        *(codec.encode("step", new_id(), body, place) for body in bodies[1:]),
+    ]
+
+
+def _body(message: BaseMessage) -> dict[str, Any]:
+    # Empty fields are most of LangChain's JSON, and its reader fills them in.
+    data = {
+        field: value
+        for field, value in message
+        if field == "content" or (value not in (None, {}, []) and field != "type")
+    }
+    return {"type": message.type, "data": data}
+
+
+def decode_turns(records: list[bytes], codec: Codec, address: Address) -> list[Turn]:
+    return [_decode(group, codec, address.chat) for group in _groups(records)]
+
+
+def cached_turns(records: list[bytes], codec: Codec, address: Address) -> list[Turn]:
+    """As `decode_turns`, reusing the turns whose stored bytes are the same as last time."""
+    if not records:
+        return []
+    cache = decoded_turns.get()
+    reused, end = _reusable(cache.get(address), records, codec)
+    turns = reused + decode_turns(records[end:], codec, address)
+    size = 3 * sum(map(len, records)) + _BYTES_PER_MESSAGE_OBJECT * len(records)
+    cache.put(address, _Decoded(codec.fingerprint, records, turns), size)
+    return turns
+
+
+def _reusable(last: _Decoded | None, records: list[bytes], codec: Codec) -> tuple[list[Turn], int]:
+    """The cached turns that `records` begin with, and how many records they cover."""
+    if last and last.key == codec.fingerprint:
+        start = 0
+        for index, turn in enumerate(last.turns):
+            if last.records[start] == records[0]:
+                end = len(last.records) - start
+                same = last.records[start:] == records[:end]
+                if same and (end == len(records) or opens_turn(records[end])):
+                    return last.turns[index:], end
+                break
+            start += len(turn.messages)
+    return [], 0
+
+
+def _groups(records: list[bytes]) -> Iterator[list[bytes]]:
+    start = 0
+    for end in range(1, len(records) + 1):
+        if end == len(records) or opens_turn(records[end]):
+            yield records[start:end]
+            start = end
+
+
+def _decode(records: list[bytes], codec: Codec, place: str) -> Turn:
+    bodies = [codec.decode(record, place) for record in records]
+    try:
+        messages = messages_from_dict(bodies)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise unreadable() from None
+    # What LangChain's own class wrote has no id, so its content stands in.
+    id_ = bodies[0].get("turn") or hashlib.sha256(b"".join(records)).hexdigest()[:16]
+    return Turn(id_, messages, bodies[-1].get("from"))

@@ -1,0 +1,134 @@
+"""Removing secrets from text before it is stored."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from coldagent.config import dotted
+from coldagent.config.keys import fold, suggest
+from coldagent.errors import ConfigError
+from coldagent.messages import MEDIA_BLOCKS
+
+Rule = Callable[[str], str]
+
+_PATH = "chat_memory.redact"
+# Each pattern starts at a boundary and bounds what it may retry, so the time taken is linear.
+_EMAIL = r"(?<![\w.%+-])[\w.%+'-]{1,256}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}"
+_DIGIT_RUN = r"(?<![0-9])[0-9](?:[ \xa0-]?[0-9]){12,}+"
+_API_KEY = r"""(?sx)
+    -----BEGIN[ A-Z]{1,20}PRIVATE\ KEY----- .*? (?:-----END[ A-Z]{1,20}PRIVATE\ KEY-----|\Z)
+  | (?<![A-Za-z0-9_-]) (?:
+        (?:sk-|[sr]k_(?:live|test)_|gh[opsur]_|github_pat_|glpat-|xox[abprs]-|xapp-|hf_|gsk_|xai-
+           |npm_|pypi-|lsv2_|whsec_|AIza|ya29\.) [A-Za-z0-9_-]{16,}+
+      | (?:AKIA|ASIA)[A-Z0-9]{16}
+      | eyJ[A-Za-z0-9_-]{8,}+\.[A-Za-z0-9_-]{8,}+\.[A-Za-z0-9_-]*+
+      | (?i:bearer)\ [A-Za-z0-9._~+/=-]{20,}+ )
+"""
+_LABELLED_KEY = (
+    r"""(?i)((?:api[_ -]?key|access[_-]?key|secret|token)["']?\s{0,3}[:=]\s{0,3}["']?)"""
+    r"[A-Za-z0-9._~+/=-]{16,}+"
+)
+# Providers check these against their own records, and they hold no text of the user's.
+_PROVIDER_KEYS = {
+    *("call_id", "encrypted_content", "id", "name", "signature", "tool_call_id", "type"),
+    "__gemini_function_call_thought_signatures__",
+}
+_APP_KEYS = {"args", "artifact", "input"}
+
+
+def _api_keys(text: str) -> str:
+    return re.sub(_LABELLED_KEY, r"\1[api key]", re.sub(_API_KEY, "[api key]", text))
+
+
+def _emails(text: str) -> str:
+    return re.sub(_EMAIL, "[email]", text) if "@" in text else text
+
+
+def _cards(text: str) -> str:
+    return re.sub(_DIGIT_RUN, lambda run: "".join(_without_cards(run[0])), text)
+
+
+def _without_cards(run: str) -> Iterator[str]:
+    """A card may be any few groups of the run: an expiry date or another card can follow it."""
+    parts, at = re.split("([^0-9])", run), 0
+    while at < len(parts):
+        digits, card_end = "", 0
+        for end in range(at, min(at + 10, len(parts)), 2):
+            digits += parts[end]
+            if 13 <= len(digits) <= 19 and digits[0] in "23456" and _passes_luhn(digits):
+                card_end = end + 1
+        yield "[card number]" if card_end else parts[at]
+        at = card_end or at + 1
+        yield "".join(parts[at : at + 1])
+        at += 1
+
+
+def _passes_luhn(digits: str) -> bool:
+    doubled = digits[-2::-2].translate(str.maketrans("0123456789", "0246813579"))
+    return sum(map(int, digits[::-2] + doubled)) % 10 == 0
+
+
+_KINDS: dict[str, Rule] = {"api_keys": _api_keys, "emails": _emails, "cards": _cards}
+
+
+class Redactor:
+    def __init__(self, given: list[Any]) -> None:
+        self._rules = [rule for item in given for rule in _rules(item)]
+
+    def text(self, text: str) -> str:
+        for rule in self._rules:
+            if not isinstance(text := rule(text), str):
+                raise ConfigError(f"{_PATH}: a function must return the text to store.")
+        return text
+
+    def value(self, value: Any) -> Any:
+        """Redact all of an app's data: keys, texts and long numbers."""
+        if isinstance(value, dict):
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        if value is None or isinstance(value, bool) or not self._rules:
+            return value
+        return value if (redacted := self.text(str(value))) == str(value) else redacted
+
+    def message(self, message: BaseMessage) -> BaseMessage:
+        return message.model_copy(update=self._within(dict(message))) if self._rules else message
+
+    def _within(self, value: Any) -> Any:
+        """Redact the texts in a message's fields, leaving its structure and media alone."""
+        if isinstance(value, list):
+            return [self._within(item) for item in value]
+        if not isinstance(value, dict):
+            return self.text(value) if isinstance(value, str) else value
+        if value.get("type") in MEDIA_BLOCKS:
+            return value
+        return {
+            key: item
+            if key in _PROVIDER_KEYS
+            else (self.value if key in _APP_KEYS else self._within)(item)
+            for key, item in value.items()
+        }
+
+
+def _rules(item: Any) -> list[Rule]:
+    if isinstance(item, bool) or item in ("true", "false"):
+        return list(_KINDS.values()) if item in (True, "true") else []
+    if isinstance(item, re.Pattern):
+        return [partial(item.sub, "[redacted]")]
+    if not isinstance(item, str) or re.fullmatch(r"\w+([.:]\w+)+", item):
+        return [dotted.function(item, _PATH)] if item is not None else []
+    if re.fullmatch(r"[\w -]*", item):
+        # A misspelt kind must not pass as a pattern that matches nothing.
+        for kind, rule in _KINDS.items():
+            if fold(kind) in (fold(item), fold(item) + "s"):
+                return [rule]
+        raise ConfigError(
+            f"{_PATH}: unknown kind. {suggest(item, _KINDS)} For a literal word, write (word)."
+        )
+    try:
+        return _rules(re.compile(item))
+    except re.error as error:
+        raise ConfigError(f"{_PATH}: invalid pattern: {error.msg}.") from None

@@ -1,0 +1,118 @@
+"""Counting tokens, without the network."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+
+from coldagent.errors import ConfigError
+from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, blocks_of, well_formed
+
+MEDIA_TOKENS = 1600
+_PER_MESSAGE = 4  # OpenAI's framing: three tokens, and one for the role
+_PER_TOOL_CALL = 8
+_REPLY_PRIMER = 3
+_EXACT_ENCODINGS = {"cl100k_base", "o200k_base", "o200k_harmony"}
+_COUNTED_AS_TOOL_CALLS = {"function_call", "tool_call", "tool_use"}
+_OPAQUE_KEYS = {"encrypted_content", "extras", "signature"}
+
+
+def _count(texts: list[str], encoding: str) -> int:
+    import toktok  # tiktoken would download its vocabulary; this one bundles it
+
+    return sum(toktok.batch_count(texts, encoding, threads=1))
+
+
+def _estimate(texts: list[str]) -> int:
+    """Other vocabularies are smaller, often split every digit, and know fewer scripts."""
+    text = "".join(texts)
+    utf8 = text.encode()
+    digits = len(utf8) - len(utf8.translate(None, b"0123456789"))
+    return ceil(1.25 * _count(texts, "cl100k_base") + 0.6 * digits + 0.4 * (len(utf8) - len(text)))
+
+
+class TokenCounter:
+    """Exact for the text of OpenAI's models, and a cautious estimate for others."""
+
+    def __init__(
+        self, model_name: str, custom: Callable[[list[BaseMessage]], int] | None = None
+    ) -> None:
+        self.identity: object = custom or model_name
+        """Equal for counters that give equal counts."""
+        self.per_prompt = 0 if custom else _REPLY_PRIMER
+        self._model_name = model_name
+        self._custom = custom
+        if custom:
+            _check(custom)
+
+    def messages(self, messages: Sequence[BaseMessage]) -> int:
+        if self._custom:
+            return ceil(self._custom(list(messages))) if messages else 0
+        texts: list[str] = []
+        fixed = sum(_collect(message, texts) for message in messages)
+        return fixed + self._texts(texts) if messages else 0
+
+    def text(self, text: str) -> int:
+        if not text:
+            return 0
+        return self.messages([HumanMessage(text)]) if self._custom else self._texts([text])
+
+    def cut(self, text: str, tokens: int) -> str:
+        """The text, or as much of its start as fits in `tokens` along with a mark."""
+        shortened, length = text, len(text)
+        while length and (count := self.text(shortened)) > tokens:
+            length = max(0, int(length * 0.98 * tokens / max(count, 1)))
+            shortened = text[:length] + CUT_MARK
+        return shortened
+
+    def _texts(self, texts: list[str]) -> int:
+        return _count(texts, self._encoding) if self._encoding else _estimate(texts)
+
+    @cached_property
+    def _encoding(self) -> str | None:
+        from tiktoken.model import encoding_name_for_model
+
+        try:
+            encoding = encoding_name_for_model(self._model_name.rpartition("/")[2])
+        except KeyError:
+            return None
+        return encoding if encoding in _EXACT_ENCODINGS else None
+
+
+def as_json(value: object) -> str:
+    return well_formed(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _collect(message: BaseMessage, texts: list[str]) -> int:
+    """Add the message's texts to `texts`, and return what the rest of it costs."""
+    tokens = _PER_MESSAGE
+    for block in blocks_of(message):
+        if isinstance(block, str):
+            texts.append(block)
+        elif (kind := block.get("type")) == "text":
+            texts.append(block.get("text") or "")
+        elif kind in MEDIA_BLOCKS:
+            tokens += MEDIA_TOKENS
+        elif kind not in _COUNTED_AS_TOOL_CALLS:
+            texts.append(as_json({key: block[key] for key in block if key not in _OPAQUE_KEYS}))
+    if message.name:
+        texts.append(message.name)
+        tokens += 1
+    if isinstance(message, AIMessage):
+        calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
+        texts += [as_json([call["name"], call["args"]]) for call in calls]
+        tokens += _PER_TOOL_CALL * len(calls)
+    return tokens
+
+
+def _check(custom: Callable[[list[BaseMessage]], int]) -> None:
+    try:
+        ceil(custom([HumanMessage("Hello")]))
+    except (AttributeError, TypeError) as error:
+        raise ConfigError(
+            "chat_memory.token_counter: must take a list of LangChain messages and return a "
+            "number, like the token_counter of trim_messages."
+        ) from error

@@ -1,0 +1,82 @@
+"""A finished turn: the unit that windows keep or drop."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+
+from coldagent.memory.tokens import TokenCounter
+from coldagent.messages import call_ids, text_of, without_reasoning
+
+_SPEAKERS = {"human": "User", "ai": "Assistant", "tool": "Tool"}
+
+
+class Turn:
+    """Never changed once made: turns are cached, and shared between threads and agents."""
+
+    def __init__(self, id_: str, messages: list[BaseMessage], window_from: str | None = None):
+        self.id = id_
+        self.messages = messages
+        self.window_from = window_from
+        """With `evict_to`: the id of the oldest turn in the window once this one was stored."""
+        self._tokens: dict[object, int] = {}
+
+    @cached_property
+    def sent(self) -> list[BaseMessage]:
+        """The messages as every provider accepts them, even if an app loaded an irregular turn."""
+        if not isinstance(self.messages[0], HumanMessage):
+            return []
+        messages = [without_reasoning(m) for m in self.messages if not isinstance(m, SystemMessage)]
+        if not _calls_are_answered(messages):
+            messages = _without_tool_steps(messages)
+        return [m for m in messages if m.content or call_ids(m) or isinstance(m, ToolMessage)]
+
+    @cached_property
+    def brief(self) -> "Turn":
+        """Only the question and the answer, for when the whole turn does not fit."""
+        if len(self.sent) <= 2:
+            return self
+        talk = _without_tool_steps(self.sent)
+        question = next(m for m in reversed(talk) if isinstance(m, HumanMessage))
+        return Turn(self.id, [question] if talk[-1] is question else [question, talk[-1]])
+
+    @cached_property
+    def quoted(self) -> str:
+        texts = ((_SPEAKERS.get(m.type, "Note"), text_of(m)) for m in self.messages)
+        return "".join(f"{speaker}: {text}\n" for speaker, text in texts if text)
+
+    def tokens(self, counter: TokenCounter) -> int:
+        if (tokens := self._tokens.get(counter.identity)) is None:
+            tokens = counter.messages(self.sent)
+            self._tokens = {counter.identity: tokens}
+        return tokens
+
+
+def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
+    """Group a transcript at its user messages. System messages are never history."""
+    groups: list[list[BaseMessage]] = []
+    for message in messages:
+        if isinstance(message, SystemMessage):
+            continue
+        if not groups or isinstance(message, HumanMessage):
+            groups.append([])
+        groups[-1].append(message)
+    return groups
+
+
+def _calls_are_answered(messages: list[BaseMessage]) -> bool:
+    waiting: list[str | None] = []
+    for message in messages:
+        if isinstance(message, ToolMessage):
+            if message.tool_call_id not in waiting:
+                return False
+            waiting.remove(message.tool_call_id)
+        elif waiting:
+            return False
+        else:
+            waiting = call_ids(message)
+    return not waiting and not isinstance(messages[-1], ToolMessage)
+
+
+def _without_tool_steps(messages: list[BaseMessage]) -> list[BaseMessage]:
+    return [m for m in messages if isinstance(m, HumanMessage | AIMessage) and not call_ids(m)]

@@ -1,0 +1,64 @@
+"""Which turns fit: whole ones, newest first."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from langchain_core.messages import trim_messages
+
+from coldagent.memory.tokens import TokenCounter
+from coldagent.memory.turns import Turn
+
+
+class Selection(NamedTuple):
+    start: int
+    """The index of the oldest turn in the window."""
+    turns: list[Turn]
+    size: int
+
+
+@dataclass(frozen=True)
+class Window:
+    limit: int
+    by_tokens: bool
+    evict_to: int | None
+    counter: TokenCounter
+
+    def size(self, turn: Turn) -> int:
+        return turn.tokens(self.counter) if self.by_tokens else len(turn.sent)
+
+    def shrunk(self, turn: Turn, room: int) -> Turn:
+        return turn if self.size(turn) <= room else turn.brief
+
+    def resume_at(self, turns: list[Turn]) -> int:
+        """Where the window began when the last turn was stored, on whichever node."""
+        if self.evict_to and turns and (oldest := turns[-1].window_from):
+            return max(0, index_of(oldest, turns))
+        return 0
+
+    def select(self, turns: list[Turn], room: int, start: int = 0) -> Selection:
+        """The newest of `turns[start:]` that fit in `room`."""
+        candidates = turns[start:]
+        sizes = list(map(self.size, candidates))
+        if (total := sum(sizes)) <= room:
+            return Selection(start, candidates, total)
+        if max(sizes, default=0) > room:
+            candidates = [self.shrunk(turn, room) for turn in candidates]
+            sizes = list(map(self.size, candidates))
+        totals = [0, *accumulate(reversed(sizes))]
+        if self.evict_to and sizes and totals[-1] > room:
+            room = min(room, max(self.evict_to, sizes[-1]))
+        # One message stands for each turn, so that the cut can fall only between turns.
+        kept = len(
+            trim_messages(
+                [turn.messages[0] for turn in candidates],
+                max_tokens=room,
+                token_counter=lambda newest: totals[len(newest)],
+            )
+        )
+        return Selection(len(turns) - kept, candidates[len(candidates) - kept :], totals[kept])
+
+
+def index_of(id_: str, turns: list[Turn]) -> int:
+    """The position of a turn, or -1."""
+    return next((at for at in reversed(range(len(turns))) if turns[at].id == id_), -1)

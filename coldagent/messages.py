@@ -1,0 +1,118 @@
+"""Reading and rewriting LangChain messages."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from langchain_core.messages import AIMessage, BaseMessage
+
+M = TypeVar("M", bound=BaseMessage)
+Block = str | dict[str, Any]
+
+CUT_MARK = "\n[truncated to fit]"
+_REASONING_BLOCKS = {"reasoning", "redacted_thinking", "thinking"}
+_REASONING_KEYS = {"reasoning", "reasoning_content"}
+_DERIVED_KEYS = {"function_call", "parsed", "tool_calls"}
+_REPLAY_METADATA = ("model_provider", "output_version")
+MEDIA_BLOCKS = {
+    *("audio", "document", "file", "image", "image_url", "media", "video"),
+    *("input_audio", "input_file", "input_image"),
+}
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which no provider's client can encode, by U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def text_of(message: BaseMessage) -> str:
+    return message.content if isinstance(message.content, str) else str(message.text)
+
+
+def is_text(block: Block) -> bool:
+    return isinstance(block, str) or block.get("type") == "text"
+
+
+def blocks_of(message: BaseMessage) -> list[Block]:
+    content = message.content
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def call_ids(message: BaseMessage) -> list[str | None]:
+    """The ids of the tool calls that a message makes, parsable or not."""
+    if not isinstance(message, AIMessage):
+        return []
+    return [c["id"] for c in message.tool_calls] + [c["id"] for c in message.invalid_tool_calls]
+
+
+def with_call_ids(reply: AIMessage) -> AIMessage:
+    """Some compatible servers give a tool call no id, and its result must name one."""
+    calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
+    for call in calls:
+        call["id"] = call["id"] or f"call_{os.urandom(8).hex()}"
+    return reply
+
+
+def with_content(message: M, content: str | Sequence[Block]) -> M:
+    return message.model_copy(update={"content": content})
+
+
+def with_text(message: M, text: str) -> M:
+    """The message with all its text replaced, and its other blocks kept."""
+    if not (others := [block for block in blocks_of(message) if not is_text(block)]):
+        return with_content(message, text)
+    return with_content(message, [{"type": "text", "text": text}, *others] if text else others)
+
+
+def with_preface(message: M, preface: str) -> M:
+    if not preface:
+        return message
+    if isinstance(message.content, str):
+        return with_content(message, preface + message.content)
+    return with_content(message, [{"type": "text", "text": preface}, *message.content])
+
+
+def without_reasoning(message: M) -> M:
+    """Drop reasoning, which providers accept only after the exact prompt that produced it."""
+    if not isinstance(message, AIMessage):
+        return message
+    update: dict[str, Any] = {}
+    if not _REASONING_KEYS.isdisjoint(extras := message.additional_kwargs):
+        update["additional_kwargs"] = {k: extras[k] for k in extras if k not in _REASONING_KEYS}
+    if isinstance(message.content, list):
+        kept = [
+            block
+            for block in message.content
+            if isinstance(block, str) or block.get("type") not in _REASONING_BLOCKS
+        ]
+        if len(kept) < len(message.content):
+            update["content"] = [_unlinked(block) for block in kept] or ""
+    return message.model_copy(update=update) if update else message
+
+
+def _unlinked(block: Block) -> Block:
+    # OpenAI's Responses API refuses an item's id unless its reasoning item comes with it.
+    if isinstance(block, str):
+        return block
+    if block.get("type") in ("text", "function_call"):
+        return {key: value for key, value in block.items() if key != "id"}
+    if "item_id" in (extras := block.get("extras", {})):
+        return {**block, "extras": {key: extras[key] for key in extras if key != "item_id"}}
+    return block
+
+
+def for_storage(message: BaseMessage) -> BaseMessage:
+    """A finished turn's message, with only what a provider needs to be sent it again."""
+    if not isinstance(message, AIMessage):
+        return message
+    message = without_reasoning(message)
+    extras, metadata = message.additional_kwargs, message.response_metadata
+    update: dict[str, Any] = {
+        "additional_kwargs": {k: extras[k] for k in extras if extras[k] and k not in _DERIVED_KEYS},
+        "response_metadata": {k: metadata[k] for k in _REPLAY_METADATA if k in metadata},
+        "usage_metadata": None,
+        "id": None,
+    }
+    return message.model_copy(update=update)

@@ -1,0 +1,1 @@
+"""Building LangChain chat models from keys, and what differs between providers."""

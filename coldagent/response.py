@@ -1,0 +1,81 @@
+"""What a caller gets back. No repr here shows message text, since reprs end up in logs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+from langchain_core.messages import AIMessage, BaseMessage
+
+from coldagent import display
+
+if TYPE_CHECKING:
+    from langchain_core.documents import Document
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens as the provider reports them. `cached_tokens` is part of `input_tokens`."""
+
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @classmethod
+    def of(cls, reply: AIMessage) -> Self:
+        if not (usage := reply.usage_metadata):
+            return cls()
+        cached = usage.get("input_token_details", {}).get("cache_read") or 0
+        return cls(usage["input_tokens"], cached, usage["output_tokens"])
+
+
+@dataclass(frozen=True)
+class ToolExecution:
+    """A call that the model asked for, and the result that it was given."""
+
+    name: str
+    arguments: dict[str, Any] = field(repr=False)
+    result: str = field(repr=False)
+    is_error: bool = False
+    exception: Exception | None = field(default=None, repr=False)
+    """What the tool raised. The model sees only its type."""
+
+
+@dataclass(frozen=True)
+class ChatResponse:
+    message: str = field(repr=False)
+    metadata: dict[str, str | None]
+    """`model` and `finish_reason`."""
+    usage: Usage
+    """Over every model call of the turn."""
+    raw: AIMessage = field(repr=False)
+    tool_execution_requests: list[ToolExecution] = field(default_factory=list)
+    data: Any = field(default=None, repr=False)
+    """The validated value, when the request has a schema."""
+    sources: "Sequence[Document]" = field(default_factory=list, repr=False)
+    """The retriever's passages that were in the prompt."""
+
+    @property
+    def toolExecutionRequests(self) -> list[ToolExecution]:
+        return self.tool_execution_requests
+
+    def __str__(self) -> str:
+        return self.message
+
+    def _repr_html_(self) -> str:
+        return display.response_html(self)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What `chat` would send."""
+
+    messages: list[BaseMessage] = field(repr=False)
+    tokens: int
+    max_tokens: int | None
+
+    def _repr_html_(self) -> str:
+        return display.preview_html(self)

@@ -1,0 +1,115 @@
+"""Resources that must follow the process or event loop that uses them, and optional packages."""
+
+import asyncio
+import importlib
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import ModuleType
+from typing import Generic, TypeVar
+
+from coldagent.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or name the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{module} could not be imported. Install coldagent with its '{extra}' extra: "
+            f'in a clone, pip install ".[{extra}]"'
+        ) from error
+
+
+class PerProcess(Generic[T]):
+    """One value per process, so that a forked child shares no socket, lock or thread."""
+
+    def __init__(self, create: Callable[[], T]) -> None:
+        self._create = create
+        # The parent's value stays referenced in a child: finalising it could disturb the parent.
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+        if pid not in self._values:
+            return self._values.setdefault(pid, self._create())
+        return self._values[pid]
+
+    def pop(self) -> T | None:
+        return self._values.pop(os.getpid(), None)
+
+
+class PerLoop(Generic[T]):
+    """One value per event loop, closed when that loop shuts down."""
+
+    def __init__(self, create: Callable[[], T], close: Callable[[T], Awaitable[object]]) -> None:
+        self._create = create
+        self._close = close
+        self._values: dict[asyncio.AbstractEventLoop, tuple[T, AsyncGenerator[None]]] = {}
+        # Held from outside, so that asyncio can close the values before they are collected.
+        weakref.finalize(self, self._values.clear).atexit = False
+
+    async def get(self) -> T:
+        loop = asyncio.get_running_loop()
+        if loop not in self._values:
+            for closed in filter(lambda other: other.is_closed(), list(self._values)):
+                self._values.pop(closed, None)
+            value = self._create()
+            closer = _close_at_shutdown(value, self._close)
+            self._values[loop] = value, closer
+            await anext(closer)
+        return self._values[loop][0]
+
+    async def aclose(self) -> None:
+        if entry := self._values.pop(asyncio.get_running_loop(), None):
+            await entry[1].aclose()
+
+
+async def _close_at_shutdown(
+    value: T, close: Callable[[T], Awaitable[object]]
+) -> AsyncGenerator[None]:
+    # A suspended async generator is the one thing that asyncio finalises before a loop closes.
+    try:
+        yield
+    finally:
+        await close(value)
+
+
+class LoopThread:
+    """An event loop on its own thread: how sync code awaits, even inside a running loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name="coldagent", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            self._loop.run_forever()
+
+    def submit(self, work: Awaitable[T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(awaited(work), self._loop)
+
+    def run(self, work: Awaitable[T]) -> T:
+        if threading.current_thread() is self._thread:
+            # Called by a coroutine of this very loop, which would wait for itself forever.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, awaited(work)).result()
+        future = self.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+
+async def awaited(work: Awaitable[T]) -> T:
+    return await work

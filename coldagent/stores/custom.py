@@ -1,0 +1,138 @@
+"""An app's own store: a callable from a session id to a LangChain chat message history.
+
+That interface can read, add and clear. So nothing is ever trimmed from it, since clearing and
+re-adding could lose a conversation, and operations that need more than those three raise.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage, ChatMessage, messages_from_dict
+
+from coldagent.errors import StoreError
+from coldagent.flow import Flow, resolved, threaded
+from coldagent.runtime import PerProcess
+from coldagent.stores.contract import Address, Append, Snapshot, Store
+
+_OPAQUE_ROLE = "coldagent"
+"""A message with this role holds a whole record as its text: a sealed message, or a summary."""
+
+
+class CustomStore(Store):
+    label = "the custom store"
+
+    def __init__(self, factory: Callable[[str], Any], *, summarizes: bool) -> None:
+        self._factory = factory
+        self._summarizes = summarizes
+        # By default add_messages adds one at a time, which would let threads mix their turns.
+        self._locks = PerProcess(lambda: [threading.Lock() for _ in range(256)])
+        self._async_only = False
+
+    def load(self, address: Address, limit: int) -> Flow[Snapshot]:
+        messages = yield from self._read(_session_id(address))
+        summary = (yield from self._summary(address)) if self._summarizes else None
+        return Snapshot([_to_record(m) for m in messages[-limit:]], len(messages), summary, None)
+
+    def append(self, address: Address, write: Append) -> Flow[None]:
+        # The summary goes first, as it covers only older turns and holds even if this one fails.
+        if write.summary:
+            now = yield from self.load(address, 1)
+            if now.summary == write.summary_seen and (now.length or not write.seen):
+                yield from self._add(_summary_id(address), [write.summary])
+        yield from self._add(_session_id(address), write.records)
+
+    def clear(self, address: Address) -> Flow[None]:
+        for session in _session_id(address), _summary_id(address):
+            if (yield from self._read(session)):
+                yield from self._use(session, lambda h: h.clear(), lambda h: h.aclear())
+
+    def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> Flow[bool]:
+        raise _unsupported("remove one turn")
+
+    def conversations(self, address: Address) -> Flow[list[str]]:
+        raise _unsupported("list a user's conversations")
+
+    def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> Flow[bool]:
+        raise _unsupported("keep preferences or a persona per user")
+
+    def forget(self, address: Address) -> Flow[None]:
+        raise _unsupported("find all of a user's conversations to forget them")
+
+    def _summary(self, address: Address) -> Flow[bytes | None]:
+        summaries = yield from self._read(_summary_id(address))
+        return _to_record(summaries[-1]) if summaries else None
+
+    def _add(self, session: str, records: Sequence[bytes]) -> Flow[None]:
+        new = [_to_message(record) for record in records]
+        yield from self._use(session, lambda h: h.add_messages(new), lambda h: h.aadd_messages(new))
+
+    def _read(self, session: str) -> Flow[list[BaseMessage]]:
+        forms = (lambda h: list(h.messages)), (lambda h: h.aget_messages())
+        try:
+            return list((yield from self._use(session, *forms)))
+        except StoreError as error:
+            # This is how LangChain's SQL histories refuse a sync call on an async connection.
+            if self._async_only or not isinstance(error.__cause__, ValueError):
+                raise
+        messages = yield from self._use(session, *forms, async_only=True)
+        self._async_only = True
+        return list(messages)
+
+    def _use(
+        self,
+        session: str,
+        blocking: Callable[[Any], Any],
+        awaitable: Callable[[Any], Any],
+        async_only: bool = False,
+    ) -> Flow[Any]:
+        def locked() -> Any:
+            with self._locks.get()[hash(session) % 256]:
+                return blocking(self._factory(session))
+
+        try:
+            if async_only or self._async_only:
+                return (yield from resolved(awaitable(self._factory(session))))
+            return (yield from threaded(locked))
+        except Exception as error:
+            raise StoreError(
+                f"The custom store failed with {type(error).__name__}. Check that persistent_store "
+                "returns a working BaseChatMessageHistory; this error's cause has the details."
+            ) from error
+
+
+def _unsupported(action: str) -> StoreError:
+    return StoreError(
+        f"A custom store cannot {action}: LangChain's history interface has no way to. "
+        "Use Redis, SQLite or Memcached for this."
+    )
+
+
+def _session_id(address: Address) -> str:
+    if address.agent or address.conversation:
+        return f"{address.agent}:{address.user}:{address.conversation}"
+    return address.user
+
+
+def _summary_id(address: Address) -> str:
+    return f"{address.agent}:{address.user}:{address.conversation}:summary"
+
+
+def _to_message(record: bytes) -> BaseMessage:
+    header = json.loads(record)
+    if "data" not in header:
+        return ChatMessage(content=record.decode(), role=_OPAQUE_ROLE)
+    (message,) = messages_from_dict([{"type": header.pop("type"), "data": header.pop("data")}])
+    message.response_metadata["coldagent"] = header
+    return message
+
+
+def _to_record(message: BaseMessage) -> bytes:
+    if isinstance(message, ChatMessage) and message.role == _OPAQUE_ROLE:
+        return str(message.content).encode()
+    data = message.model_dump()
+    header = data["response_metadata"].pop("coldagent", {})
+    return json.dumps(
+        {**header, "type": message.type, "data": data}, separators=(",", ":"), default=str
+    ).encode()

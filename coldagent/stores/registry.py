@@ -1,0 +1,119 @@
+"""From a `persistent_store` value to a store. Agents with the same URL share its connections."""
+
+import atexit
+import re
+import weakref
+from pathlib import Path
+from typing import Any
+
+from coldagent.config.context import Context
+from coldagent.config.keys import fold, suggest
+from coldagent.config.sections import MemoryKeys
+from coldagent.errors import ConfigError
+from coldagent.stores.contract import Store
+from coldagent.stores.custom import CustomStore
+from coldagent.stores.in_process import InProcessStore
+
+_PATH = "chat_memory.persistent_store"
+_REDIS_SCHEMES = [s + t for s in ("redis", "rediss") for t in ("", "+cluster", "+sentinel")]
+_EXAMPLES = {
+    "ehcache": "sqlite:///chats.db",
+    "memcached": "memcached://localhost:11211",
+    "redis": "redis://localhost:6379/0",
+}
+
+_by_url: dict[str, Store] = {}
+_holders: weakref.WeakKeyDictionary[Store, weakref.WeakSet[object]] = weakref.WeakKeyDictionary()
+
+
+def open_store(keys: MemoryKeys, context: Context, holder: object) -> Store:
+    """The store that `keys` describe. It connects on first use."""
+    store = _resolve(keys, context)
+    _holders.setdefault(store, weakref.WeakSet()).add(holder)
+    return store
+
+
+def release_store(store: Store, holder: object) -> None:
+    """Disconnect, unless another open agent is using the store."""
+    holders = _holders[store]
+    holders.discard(holder)
+    if not holders:
+        store.disconnect()
+
+
+@atexit.register
+def _disconnect_all() -> None:
+    for store in _by_url.values():
+        store.disconnect()
+
+
+def _resolve(keys: MemoryKeys, context: Context) -> Store:
+    if (given := keys.persistent_store) is None:
+        return InProcessStore()
+    if isinstance(given, str) and "://" not in given:
+        given = _named(given, context)
+    if isinstance(given, str):
+        return _from_url(given.strip(), context)
+    if isinstance(given, Store):
+        return given
+    if hasattr(given, "execute_command"):
+        from coldagent.stores.redis import RedisStore
+        from coldagent.stores.redis_clients import AppClient
+
+        return RedisStore(AppClient(given))
+    if not callable(given):
+        raise ConfigError(
+            f"{_PATH}: expected a name, a URL, a Redis client or a function from a session id to "
+            f"a chat message history, not {type(given).__name__}."
+        )
+    if keys.ttl:
+        raise ConfigError("chat_memory.ttl: a custom store cannot expire messages. Leave it out.")
+    return CustomStore(given, summarizes=keys.summarize is not None)
+
+
+def _named(name: str, context: Context) -> Any:
+    if (store := context.settings.stores.get(fold(name))) is not None:
+        return store
+    if not re.fullmatch(r"[\w -]+", name):  # it may be a mistyped URL with a password
+        raise ConfigError(f"{_PATH}: expected a name, or a URL such as sqlite:///chats.db")
+    example = _EXAMPLES.get(fold(name), _EXAMPLES["redis"])
+    raise ConfigError(
+        f"{_PATH}: no store is named '{name}'. Set COLDAGENT_STORES__{fold(name).upper()}={example}"
+        f" in the environment or .env, or add it under [stores] in coldagent.toml. "
+        f"{suggest(name, context.settings.stores)}".rstrip()
+    )
+
+
+def _from_url(url: str, context: Context) -> Store:
+    scheme, separator, rest = url.partition("://")
+    scheme = scheme.lower() if separator else ""
+    if scheme == "sqlite":
+        return _sqlite(rest, context)
+    if url not in _by_url:
+        if scheme == "memcached":
+            from coldagent.stores.memcached import MemcachedStore
+
+            _by_url.setdefault(url, MemcachedStore(url))
+        elif scheme in _REDIS_SCHEMES:
+            from coldagent.stores.redis import RedisStore
+            from coldagent.stores.redis_clients import UrlClients
+
+            _by_url.setdefault(url, RedisStore(UrlClients(url)))
+        else:
+            schemes = ", ".join(f"{each}://" for each in [*_REDIS_SCHEMES, "sqlite", "memcached"])
+            raise ConfigError(f"{_PATH}: the URL must start with one of {schemes}")
+    return _by_url[url]
+
+
+def _sqlite(rest: str, context: Context) -> Store:
+    from coldagent.stores.sqlite import SQLiteStore
+
+    if not rest.startswith("/") or rest[1:] in ("", ":memory:"):
+        raise ConfigError(
+            f"{_PATH}: name a file, as sqlite:///relative/path.db or sqlite:////absolute/path.db"
+        )
+    path = (context.folder / Path(rest[1:]).expanduser()).resolve()
+    store = _by_url.get(str(path)) or _by_url.setdefault(str(path), SQLiteStore(path))
+    if not path.exists():
+        store.disconnect()  # if the file was deleted, its connection would write to nowhere
+    return store

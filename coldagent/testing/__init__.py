@@ -1,0 +1,13 @@
+"""For apps' own tests: a scripted chat model, and the suite that every store passes."""
+
+from coldagent.testing.scripted import ScriptedChatModel, tool_call
+
+__all__ = ["ScriptedChatModel", "StoreContract", "tool_call"]
+
+
+def __getattr__(name: str) -> object:
+    if name != "StoreContract":
+        raise AttributeError(f"module 'coldagent.testing' has no attribute {name!r}")
+    from coldagent.testing.contract import StoreContract  # needs pytest
+
+    return StoreContract

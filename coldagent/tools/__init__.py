@@ -1,0 +1,1 @@
+"""Tools: Python callables and classes, and MCP servers."""

@@ -1,0 +1,122 @@
+"""From the entries of `tools` to LangChain tools."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any
+
+from langchain_core.tools import BaseTool, StructuredTool
+from pydantic import PydanticUserError
+
+from coldagent.config import dotted
+from coldagent.config.context import Context
+from coldagent.config.keys import suggest
+from coldagent.config.sections import MCPKeys, MethodKeys, ToolKeys
+from coldagent.errors import ConfigError
+from coldagent.tools.mcp import MCPClient
+
+
+class Collection:
+    def __init__(self, entries: list[Any], context: Context) -> None:
+        self.tools: list[BaseTool] = []
+        self.mcp_clients: list[MCPClient] = []
+        self.own_clients: list[MCPClient] = []
+        """The clients made here from configs, which the agent closes."""
+        self._context = context
+        for index, entry in enumerate(entries):
+            self._add(entry, f"tools.{index}")
+
+    def _add(self, entry: Any, path: str) -> None:
+        if isinstance(entry, Mapping):
+            keys = ToolKeys.parse(entry, path=path)
+            for index, client in enumerate(keys.mcp_client):
+                self._add_mcp(client, f"{path}.mcp_client.{index}")
+            if keys.cfc is not None:
+                self.tools += _methods(dotted.instance(keys.cfc, path), keys.methods, path)
+        elif isinstance(entry := dotted.instance(entry, path), MCPClient):
+            self.mcp_clients.append(entry)
+        elif isinstance(entry, BaseTool):
+            self.tools.append(entry)
+        elif hasattr(entry, "as_tool"):
+            self.tools.append(entry.as_tool())
+        elif inspect.isroutine(entry) or isinstance(entry, partial):
+            self.tools.append(_from_function(entry, path))
+        else:
+            self.tools += _methods(entry, None, path)
+
+    def _add_mcp(self, client: Any, path: str) -> None:
+        if not isinstance(client := dotted.load(client, path), MCPClient):
+            client = MCPClient(MCPKeys.parse(client, path=path), folder=self._context.folder)
+            self.own_clients.append(client)
+        self.mcp_clients.append(client)
+
+
+def _methods(component: object, listed: list[MethodKeys] | None, path: str) -> Iterator[BaseTool]:
+    kind = type(component)
+    if kind.__module__ == "builtins" and not inspect.ismodule(component):
+        raise ConfigError(f"{path}: expected a function, a tool or an object, not {kind.__name__}.")
+    # Static look-up, so that no property runs.
+    public = [
+        name
+        for name, member in inspect.getmembers_static(component)
+        if not name.startswith("_")
+        and (inspect.isfunction(member) or isinstance(member, staticmethod | classmethod))
+        and not _is_borrowed(member, component)
+    ]
+    if not listed and not public:
+        raise ConfigError(f"{path}: {kind.__name__} has no public method.")
+    for keys in listed or [MethodKeys(method=name) for name in public]:
+        if keys.method.startswith("_") or not callable(getattr(component, keys.method, None)):
+            raise ConfigError(
+                f"{path}: {kind.__name__} has no public method '{keys.method}'. "
+                f"{suggest(keys.method, public)}"
+            )
+        yield _from_function(getattr(component, keys.method), path, keys.method, keys.description)
+
+
+def _is_borrowed(member: Any, component: object) -> bool:
+    """Whether a function is only imported by a module, or inherited from pydantic."""
+    home = str(getattr(member, "__module__", ""))
+    if inspect.ismodule(component):
+        return home != component.__name__
+    return home.startswith("pydantic.")
+
+
+def _from_function(
+    function: Callable[..., Any], path: str, name: str | None = None, description: str | None = None
+) -> BaseTool:
+    if isinstance(function, partial):
+        function = _with_bound_arguments_hidden(function)
+    name = name or function.__name__
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise ConfigError(f"{path}: '{name}' is not a name that providers accept for a tool.")
+    summary = re.split(r"\n\s*(?:Args|Arguments):", inspect.getdoc(function) or "")[0].strip()
+    form: dict[str, Any] = {
+        "coroutine" if inspect.iscoroutinefunction(function) else "func": function
+    }
+    description = description or summary or name.replace("_", " ")
+    build = partial(StructuredTool.from_function, name=name, description=description, **form)
+    try:
+        with suppress(ValueError):  # the docstring's Args name a parameter without a type
+            return build(parse_docstring=True)
+        return build()
+    except (NameError, PydanticUserError) as error:
+        raise ConfigError(f"{path}: the signature of {name} cannot be read: {error}") from error
+
+
+def _with_bound_arguments_hidden(bound: partial[Any]) -> Any:
+    """A plain function, so that the model neither sees nor overrides what the app has fixed."""
+
+    async def call_async(**arguments: Any) -> Any:
+        return await bound(**arguments)
+
+    def call(**arguments: Any) -> Any:
+        return bound(**arguments)
+
+    function: Any = wraps(bound.func)(call_async if inspect.iscoroutinefunction(bound) else call)
+    signature = inspect.signature(bound)
+    free = [each for each in signature.parameters.values() if each.name not in bound.keywords]
+    function.__signature__ = signature.replace(parameters=free)
+    return function

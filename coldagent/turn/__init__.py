@@ -1,0 +1,1 @@
+"""One turn, written once for every way of calling it."""

@@ -1,0 +1,56 @@
+"""Checks on the text that goes in and comes out."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+from coldagent.config import dotted
+from coldagent.config.keys import Keys, one_of
+from coldagent.errors import ConfigError, GuardrailError
+from coldagent.flow import Flow, call
+from coldagent.messages import well_formed
+
+
+class _Verdict(Keys):
+    result: Annotated[str, one_of("success", "successWith", "failure", "fatal")]
+    message: str | None = None
+    reprompt_message: str | None = None
+
+
+class Rejection(NamedTuple):
+    error: GuardrailError
+    reprompt: str | None
+    """What to tell the model so that it can try again; None if it may not."""
+
+
+class Guardrails:
+    def __init__(self, given: list[Any], key: str) -> None:
+        self._checks: list[tuple[str, Callable[[str], Any]]] = []
+        for index, entry in enumerate(given):
+            guardrail = dotted.instance(entry, f"{key}.{index}")
+            if not callable(check := getattr(guardrail, "validate", guardrail)):
+                raise ConfigError(f"{key}.{index}: expected a function, or a class with validate.")
+            name = getattr(guardrail, "__name__", type(guardrail).__name__)
+            self._checks.append((f"{key}.{index} ({name})", check))
+
+    def __len__(self) -> int:
+        return len(self._checks)
+
+    def screen(self, text: str) -> Flow[str | Rejection]:
+        """The text after every guardrail has had its say, or the first one's rejection."""
+        for name, check in self._checks:
+            try:
+                returned = yield from call(check, text)
+            except Exception as error:
+                raise GuardrailError(
+                    f"{name} raised {type(error).__name__}, so the text was blocked."
+                ) from error
+            verdict = _Verdict.parse(returned, path=f"The result of {name}", error=GuardrailError)
+            if verdict.result == "successWith":
+                if not (text := well_formed(verdict.reprompt_message or "")).strip():
+                    raise GuardrailError(f"{name} returned successWith but no repromptMessage.")
+            elif verdict.result != "success":
+                blocked = GuardrailError(f"{name} blocked the text. See this error's .reason.")
+                blocked.reason = verdict.message
+                again = verdict.reprompt_message or verdict.message or "Answer in another way."
+                return Rejection(blocked, again if verdict.result == "failure" else None)
+        return text

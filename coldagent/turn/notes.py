@@ -1,0 +1,64 @@
+"""What goes in front of one question and is never stored: retrieved passages and recalled turns.
+
+All of it came from outside the app, so it is sent in the user's role.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from langchain_core.documents import Document
+
+    from coldagent.memory.tokens import TokenCounter
+    from coldagent.memory.turns import Turn
+
+from coldagent.messages import CUT_MARK, well_formed
+
+_MAX_MISFITS = 20
+
+
+def passages_note(documents: Sequence[Document]) -> str:
+    passages = "".join(f"<passage>\n{each.page_content}\n</passage>\n" for each in documents)
+    return well_formed(f"These passages may help you answer.\n{passages}\n") if passages else ""
+
+
+def fit_passages(
+    documents: Sequence[Document], tokens: int, counter: TokenCounter
+) -> list[Document]:
+    """The passages that fit, in the retriever's order; failing any, the start of the first."""
+    kept: list[Document] = []
+    left = tokens
+    for document in documents:
+        if (cost := counter.text(passages_note([document]))) <= left:
+            kept.append(document)
+            left -= cost
+    if kept or not documents:
+        return kept
+    frame = counter.text(passages_note([documents[0].model_copy(update={"page_content": ""})]))
+    start = counter.cut(well_formed(documents[0].page_content), tokens - frame - 2)
+    return [] if start == CUT_MARK else [documents[0].model_copy(update={"page_content": start})]
+
+
+def recalled_note(turns: Sequence[Turn], positions: Iterable[int]) -> str:
+    quotes = "\n".join(turns[position].quoted for position in sorted(positions))
+    return f"<earlier_in_conversation>\n{quotes}</earlier_in_conversation>\n\n" if quotes else ""
+
+
+def fit_recalled(
+    turns: Sequence[Turn], ranking: Iterable[int], tokens: int, counter: TokenCounter
+) -> list[int]:
+    """The best-ranked positions whose note fits in `tokens`."""
+    kept: list[int] = []
+    left, misfits = tokens, 0
+    for position in ranking:
+        if (cost := counter.text(turns[position].quoted)) <= left:
+            kept.append(position)
+            left -= cost
+        elif (misfits := misfits + 1) == _MAX_MISFITS:
+            break
+    while kept and counter.text(recalled_note(turns, kept)) > tokens:
+        kept.pop()
+    return kept

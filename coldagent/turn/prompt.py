@@ -1,0 +1,184 @@
+"""A running turn's prompt, kept within the limits as the turn grows.
+
+system | summary, history | passages, recalled turns, question | tool steps
+'------ the same from call to call -----'
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.messages import BaseMessage, SystemMessage
+
+from coldagent.errors import MessageTooLargeError
+from coldagent.memory.tokens import as_json
+from coldagent.messages import text_of, with_preface, with_text, without_reasoning
+from coldagent.turn.notes import fit_passages, fit_recalled, passages_note, recalled_note
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from langchain_core.documents import Document
+
+    from coldagent.flow import Flow
+    from coldagent.memory.conversation import Conversation, View
+    from coldagent.memory.window import Selection
+
+
+class Prompt:
+    def __init__(
+        self,
+        conversation: Conversation,
+        view: View,
+        system_text: str,
+        request: list[BaseMessage],
+        schemas: list[Any],
+    ) -> None:
+        """`schemas` are those of the tools and the reply, which count as prompt too."""
+        self.view = view
+        self.sources: list[Document] = []
+        self._conversation = conversation
+        self._window, self._counter = conversation.policy.window, conversation.policy.counter
+        self._system: list[BaseMessage] = [SystemMessage(system_text)] if system_text else []
+        self._request = request
+        self._schemas = schemas
+        self._summary = view.summary.preface if view.summary else ""
+        self._notes = ""
+        self._steps: list[BaseMessage] = []
+        self._cuttable: dict[int, str] = {}
+        """The full text of each step that may be cut, by its position."""
+        self._unstored: set[int] = set()
+        self._room = self._window.limit
+        """What is left for history, the summary and the steps."""
+        self._overhead = self._question_tokens = 0
+        if self._window.by_tokens:
+            self._overhead = self._overhead_tokens() + self._counter.messages(self._system)
+            self._question_tokens = self._counter.messages(request)
+            self._spend(self._overhead + self._question_tokens)
+        self.start = self._window.resume_at(view.turns)
+
+    def add_note(self, note: str) -> None:
+        self._notes += note
+        if self._window.by_tokens and note:
+            # One spare token, since text can be split differently where two pieces meet.
+            self._spend(self._counter.text(note) + 1)
+
+    def add_passages(self, documents: Sequence[Document]) -> None:
+        if self._window.by_tokens:
+            documents = fit_passages(documents, self._room // 2 - 1, self._counter)
+        self.sources = list(documents)
+        self.add_note(passages_note(documents))
+
+    def choose_history(self) -> Flow[None]:
+        """Settle the window, and recall from what lies outside it."""
+        window, recall, turns = self._window, self._conversation.policy.recall, self.view.turns
+        room = self._history_room(self._room)
+        share = recall.max_tokens if recall else 0
+        if window.by_tokens and recall:  # the latest turn comes before any recalled one
+            share = max(0, min(share, room - sum(map(window.size, turns[-1:]))))
+        self._history = self._select(room - share if window.by_tokens else room)
+        if recall and self._history.start:
+            slides = window.by_tokens and not window.evict_to
+            if not (slides and (whole := self._select(room)).start == 0):
+                query = text_of(self._request[-1])
+                ranking = yield from recall.rank(self._conversation.address, turns, query)
+                older = [position for position in ranking if position < self._history.start]
+                recalled = fit_recalled(turns, older, share - 1, self._counter)
+                if slides:  # the window takes what recall did not need
+                    whole = self._select(
+                        room - self._counter.text(recalled_note(turns, recalled)) - 1
+                    )
+                    recalled = [position for position in recalled if position < whole.start]
+                self.add_note(recalled_note(turns, recalled))
+            if slides:
+                self._history = whole
+        self.start = self._history.start
+
+    def add_tool_round(self, reply: BaseMessage, results: Sequence[BaseMessage]) -> None:
+        self._steps.append(reply)
+        for result in results:
+            self._cuttable[len(self._steps)] = text_of(result)
+            self._steps.append(result)
+        self._refit()
+
+    def add_retry(self, rejected: BaseMessage, reprompt: BaseMessage) -> None:
+        at = len(self._steps)
+        self._steps += [rejected, reprompt]
+        self._cuttable[at] = text_of(rejected)
+        self._unstored |= {at, at + 1}
+        self._refit()
+
+    def messages(self) -> list[BaseMessage]:
+        talk = [message for turn in self._history.turns for message in turn.sent]
+        talk += self._request
+        talk[-1] = with_preface(talk[-1], self._notes)
+        talk[0] = with_preface(talk[0], self._summary)
+        return self._system + talk + self._steps
+
+    def stable_length(self, messages: list[BaseMessage]) -> int:
+        """How many of `messages` the next turn's prompt will start with."""
+        return len(messages) - (len(self._steps) + 1 if self._notes else 0)
+
+    def tokens(self) -> int:
+        return self._overhead_tokens() + self._counter.messages(self.messages())
+
+    def turn_so_far(self) -> list[BaseMessage]:
+        steps = [step for at, step in enumerate(self._steps) if at not in self._unstored]
+        return self._request + steps
+
+    def next_room(self) -> int:
+        """What the next prompt is likely to leave for history."""
+        limit = self._window.limit
+        if not self._window.by_tokens:
+            return limit
+        reserved = self._conversation.reserved_tokens(self.view)
+        return limit - self._overhead - reserved - min(self._question_tokens, limit // 16)
+
+    def _overhead_tokens(self) -> int:
+        schemas = as_json(self._schemas) if self._schemas else ""
+        return self._counter.per_prompt + self._counter.text(schemas)
+
+    def _spend(self, tokens: int) -> None:
+        self._room -= tokens
+        if self._room < 0:
+            limit = self._window.limit
+            raise MessageTooLargeError(
+                f"With the system message and any tools, this turn needs {limit - self._room:,} "
+                f"tokens, and max_tokens is {limit:,}. Shorten it or raise chat_memory.max_tokens."
+            )
+
+    def _history_room(self, room: int) -> int:
+        """`room` less the summary, which is left out if even that does not fit."""
+        if self._window.by_tokens and self._summary:
+            if (left := room - self._counter.text(self._summary) - 1) >= 0:
+                return left
+            self._summary = ""
+        return room
+
+    def _select(self, room: int) -> Selection:
+        return self._window.select(self.view.turns, room, self.start)
+
+    def _refit(self) -> None:
+        """Make room for the steps: history gives way first, then the longest results."""
+        if not self._window.by_tokens:
+            return
+        before = self._summary, self._history.turns, self._steps[:]
+        if (steps := self._counter.messages(self._steps)) > self._room:
+            steps = self._cut_steps()
+        if self._history.size > (room := self._history_room(self._room - steps)):
+            self._history = self._select(room)
+        if before != (self._summary, self._history.turns, self._steps):
+            self._steps = [without_reasoning(step) for step in self._steps]
+
+    def _cut_steps(self) -> int:
+        counter, steps = self._counter, self._steps
+        sizes = {at: counter.text(text) for at, text in self._cuttable.items()}
+        bare = [with_text(step, "") if at in sizes else step for at, step in enumerate(steps)]
+        left = self._room - counter.messages(bare)
+        for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
+            text = counter.cut(self._cuttable[at], left // (len(sizes) - done) - 1)
+            steps[at] = with_text(steps[at], text)
+            left -= counter.text(text) + 1
+        if (tokens := counter.messages(steps)) > self._room:
+            self._spend(tokens)
+        return tokens

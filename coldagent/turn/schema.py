@@ -1,0 +1,105 @@
+"""Structured replies: a Pydantic model, or ColdFusion's short form."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+
+from coldagent.config.keys import fold, suggest
+from coldagent.errors import RequestError
+from coldagent.request import check_size
+
+MAX_FIELDS = 1000
+_TYPES: dict[str, Any] = {"String": str, "Number": int | float, "Boolean": bool}
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Schema:
+    model: type[BaseModel]
+    json_schema: dict[str, Any]
+    is_short_form: bool
+
+    @property
+    def response_format(self) -> dict[str, Any]:
+        # Strict mode takes only a subset of JSON Schema, which an app's model may step outside.
+        named = {"name": "reply", "schema": self.json_schema, "strict": self.is_short_form}
+        return {"type": "json_schema", "json_schema": named}
+
+    @property
+    def instruction(self) -> str:
+        schema = json.dumps(self.json_schema, ensure_ascii=False)
+        return f"Reply with JSON alone, matching this JSON Schema: {schema}\n\n"
+
+    def read(self, text: str) -> tuple[str, Any]:
+        """The JSON text and its value. Raises pydantic's ValidationError."""
+        if fenced := _FENCED.fullmatch(text := text.strip()):
+            text = fenced[1].strip()
+        value = self.model.model_validate_json(text)
+        return text, value.model_dump(by_alias=True) if self.is_short_form else value
+
+
+def parse_schema(given: object) -> Schema:
+    if isinstance(given, type) and issubclass(given, BaseModel):
+        return _from_model(given)
+    if not isinstance(given, Mapping):
+        raise RequestError(
+            'schema: expected a Pydantic model class, or a dict such as {"city": "String"}.'
+        )
+    check_size(dict(given))
+    try:
+        text = json.dumps(dict(given))
+    except (TypeError, ValueError):
+        raise RequestError("schema: a type is named by text, such as 'String'.") from None
+    if text.count('": ') > MAX_FIELDS:
+        raise RequestError(f"schema: it has over {MAX_FIELDS:,} fields.")
+    return _from_short_form(text)
+
+
+@lru_cache(maxsize=256)
+def _from_model(model: type[BaseModel]) -> Schema:
+    try:
+        return Schema(model, model.model_json_schema(), is_short_form=False)
+    except PydanticUserError as error:
+        raise RequestError(f"schema: {model.__name__} has no JSON Schema.") from error
+
+
+@lru_cache(maxsize=256)
+def _from_short_form(text: str) -> Schema:
+    return Schema(*_compile(json.loads(text), "schema"), is_short_form=True)
+
+
+def _compile(shape: object, path: str) -> tuple[Any, dict[str, Any]]:
+    """The Python type and the JSON Schema of one part of a short form."""
+    if isinstance(shape, str):
+        name = shape.strip().removesuffix("?")
+        for known, python_type in _TYPES.items():
+            if fold(name) == fold(known):
+                if _is_optional(shape):
+                    return python_type | None, {"anyOf": [{"type": fold(known)}, {"type": "null"}]}
+                return python_type, {"type": fold(known)}
+        raise RequestError(f"{path}: unknown type. {suggest(name, _TYPES)}")
+    if isinstance(shape, list) and len(shape) == 1:
+        item_type, items = _compile(shape[0], f"{path}.0")
+        return list[item_type], {"type": "array", "items": items}  # type: ignore[valid-type]
+    if not isinstance(shape, dict) or not shape:
+        raise RequestError(
+            f"{path}: expected a type's name, a list of exactly one type, or a dict with fields."
+        )
+    fields: dict[str, Any] = {}
+    properties = {}
+    for index, (name, part) in enumerate(shape.items()):
+        python_type, properties[name] = _compile(part, f"{path}.{name}")
+        # Aliases let a field have any name, even one that pydantic reserves.
+        fields[f"f{index}"] = python_type, Field(None if _is_optional(part) else ..., alias=name)
+    model = create_model("Reply", __config__=ConfigDict(strict=True), **fields)
+    closed = {"required": list(properties), "additionalProperties": False}
+    return model, {"type": "object", "properties": properties, **closed}
+
+
+def _is_optional(shape: object) -> bool:
+    return isinstance(shape, str) and shape.strip().endswith("?")

@@ -1,0 +1,67 @@
+"""The turn behind LangChain's `RunnableWithMessageHistory`. The one importer of that class."""
+
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import ConfigurableFieldSpec, RunnableConfig
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.graph import Graph
+from langchain_core.runnables.history import RunnableWithMessageHistory
+
+from coldagent.errors import RequestError
+from coldagent.memory.history import History
+from coldagent.turn.parts import Parts
+from coldagent.turn.runnable import TurnRunnable
+
+_SPECS = [
+    ConfigurableFieldSpec("session_id", str, "Session ID", "The user.", None, is_shared=True),
+    ConfigurableFieldSpec(
+        "conversation_id", str | None, "Conversation ID", "Optional.", None, is_shared=True
+    ),
+]
+
+
+class TurnWithHistory(RunnableWithMessageHistory):
+    """Keeps the session factory, config specs and binding, and replaces the listener pipeline.
+
+    The stock pipeline saves in a listener, which hides a failed write, and finds the new messages
+    by the history's length, which loses them when turns overlap.
+    """
+
+    needs_session: bool
+
+    def __init__(self, parts: Parts, history: Callable[..., History], needs_session: bool) -> None:
+        def get_session_history(session_id: Any, conversation_id: Any = None) -> History:
+            return history(session_id, conversation_id)
+
+        # Not the stock constructor, which builds that pipeline and warns of its deprecation.
+        RunnableBindingBase.__init__(
+            self,
+            bound=TurnRunnable(parts, _conversation_in),
+            get_session_history=get_session_history,
+            history_factory_config=_SPECS,
+            needs_session=needs_session,
+        )
+
+    @property
+    def OutputType(self) -> Any:
+        return AIMessage
+
+    def get_graph(self, config: RunnableConfig | None = None) -> Graph:
+        return self.bound.get_graph(config)  # drawing a chain needs no session
+
+    def _merge_configs(self, *configs: RunnableConfig | None) -> RunnableConfig:
+        config = RunnableBindingBase._merge_configs(self, *configs)
+        given = config.setdefault("configurable", {})
+        if self.needs_session and "session_id" not in given:
+            raise RequestError(
+                "This call needs a user: pass config={'configurable': {'session_id': user_id}}."
+            )
+        ids = given.get("session_id"), given.get("conversation_id")
+        given["message_history"] = self.get_session_history(*ids)
+        return config
+
+
+def _conversation_in(config: Any) -> Any:
+    return config["configurable"]["message_history"].conversation

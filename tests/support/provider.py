@@ -1,0 +1,127 @@
+"""A loopback model provider for the real LangChain clients. It refuses what providers refuse."""
+
+import json
+import sys
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.wire_formats import RefusedError, format_for
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    calls: list = field(default_factory=list)
+    """(name, arguments) pairs."""
+    reasoning: bool = False
+    out_of_tokens: bool = False
+    status: int = 200
+    delay: float = 0
+    breaks_off: bool = False
+
+
+@dataclass
+class Received:
+    path: str
+    headers: dict
+    body: dict
+    port: int
+
+
+class Provider(ThreadingHTTPServer):
+    """Gives `replies` in order, then echoes the last user message."""
+
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.replies = deque()
+        self.requests = []
+
+    @property
+    def body(self):
+        return self.requests[-1].body
+
+    def script(self, *replies):
+        self.replies += [Reply(each) if isinstance(each, str) else each for each in replies]
+
+    def config(self, provider="openai", **keys):
+        suffix = "/v1" if provider in ("openai", "mistral", "responses") else ""
+        config = {"provider": provider, "base_url": self.url + suffix, "api_key": "test-key"}
+        return config | _DEFAULTS[provider] | keys
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), OSError):  # a client that times out hangs up
+            super().handle_error(request, client_address)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.socket.close()
+
+
+_DEFAULTS = {
+    "openai": {"model_name": "gpt-4o-mini", "max_retries": 0},
+    "responses": {
+        "provider": "openai",
+        "model_name": "gpt-5-nano",
+        "max_retries": 0,
+        "options": {"use_responses_api": True},
+    },
+    "azureOpenAI": {"model_name": "my-deployment", "version": "2024-10-21", "max_retries": 0},
+    "anthropic": {"model_name": "claude-haiku-4-5", "max_retries": 0},
+    "gemini": {"model_name": "gemini-3.1-pro-preview", "max_retries": 0},
+    "mistral": {"model_name": "mistral-small-latest", "max_retries": 0},
+    "ollama": {"model_name": "llama3.2"},
+}
+PROVIDERS = list(_DEFAULTS)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *args):
+        pass
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.server.requests.append(Received(self.path, headers, body, self.client_address[1]))
+        wire = format_for(self.path, body)
+        try:
+            question = wire.check()
+        except RefusedError as refusal:
+            return self._fail(400, str(refusal))
+        try:
+            reply = self.server.replies.popleft()
+        except IndexError:
+            reply = Reply(f"You said: {question[-200:]}")
+        time.sleep(reply.delay)
+        if reply.status != 200:
+            return self._fail(reply.status, "scripted failure")
+        if not wire.streams:
+            return self._send(200, "application/json", json.dumps(wire.whole(reply)))
+        events = list(wire.events(reply))
+        return self._send(
+            200, wire.stream_type, "".join(events[:2] if reply.breaks_off else events)
+        )
+
+    def _fail(self, status, message):
+        error = {"message": message, "type": "invalid_request_error", "code": status}
+        self._send(status, "application/json", json.dumps({"type": "error", "error": error}))
+
+    def _send(self, status, content_type, text):
+        self.send_response(status)
+        self.send_header("content-type", content_type)
+        self.send_header("content-length", len(data := text.encode()))
+        self.end_headers()
+        self.wfile.write(data)

@@ -1,0 +1,54 @@
+"""A loopback relay in front of a store, which counts requests and can lose a reply."""
+
+import socket
+import socketserver
+import threading
+from contextlib import suppress
+from selectors import EVENT_READ, DefaultSelector
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, target_port):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.target_port = target_port
+        self.port = self.server_address[1]
+        self.round_trips = self.connections = self.cuts = 0
+        self.cut_after = None
+        """Bytes: the next request that holds them is delivered, and its reply is lost."""
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.socket.close()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        proxy, asked, doomed = self.server, False, False
+        proxy.connections += 1
+        with (
+            socket.create_connection(("127.0.0.1", proxy.target_port)) as store,
+            DefaultSelector() as selector,
+            suppress(OSError),
+        ):
+            for link in store, self.request:
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                selector.register(link, EVENT_READ)
+            while data := (source := selector.select()[0][0].fileobj).recv(1 << 20):
+                if source is self.request:
+                    asked = True
+                    if proxy.cut_after and proxy.cut_after in data:
+                        doomed, proxy.cut_after = True, None
+                    store.sendall(data)
+                elif doomed:
+                    proxy.cuts += 1
+                    return
+                else:
+                    proxy.round_trips += asked
+                    asked = False
+                    self.request.sendall(data)

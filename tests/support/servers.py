@@ -1,0 +1,140 @@
+"""Redis, Sentinel, Cluster and Memcached processes on free loopback ports."""
+
+import getpass
+import random
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+
+def free_port():
+    # Below the range that the system hands to clients, so a restarted server gets its port back.
+    while True:
+        port = random.SystemRandom().randrange(12000, 32000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if result := condition():
+                return result
+        except (OSError, redis.RedisError):
+            pass
+        assert time.monotonic() < deadline, f"still waiting for {condition} after {seconds} s"
+        time.sleep(0.02)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Server:
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="coldagent-"))
+        self.command = []
+
+    def start(self):
+        assert shutil.which(self.command[0]), f"{self.command[0]} is missing: run scripts/test"
+        self.process = subprocess.Popen(
+            list(map(str, self.command)), cwd=self.folder, stdout=subprocess.DEVNULL
+        )
+        wait_until(lambda: is_listening(self.port))
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+        shutil.rmtree(self.folder)
+
+
+class Redis(Server):
+    def __init__(self, *options, program="redis-server"):
+        super().__init__()
+        self.command = [program, "--port", self.port, "--bind", "127.0.0.1", "--save", "", *options]
+        self.url = f"redis://127.0.0.1:{self.port}"
+
+    def client(self, **options):
+        return redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 0), **options)
+
+    def do(self, *command):
+        with self.client() as client:
+            return client.execute_command(*command)
+
+
+class Memcached(Server):
+    def __init__(self, *options):
+        super().__init__()
+        self.command = ["memcached", "-l", "127.0.0.1", "-p", self.port, "-u", getpass.getuser()]
+        self.command += options
+        self.url = f"memcached://127.0.0.1:{self.port}"
+
+    def do(self, line):
+        with socket.create_connection(("127.0.0.1", self.port)) as link, link.makefile("rb") as got:
+            link.sendall(f"{line}\r\n".encode())
+            return list(iter(lambda: got.readline().decode().strip(), "END"))
+
+
+@contextmanager
+def sentinel():
+    """A master, its replica and one Sentinel. Gives (url, master, replica)."""
+    with (
+        Redis("--repl-diskless-sync-delay", 0) as master,
+        Redis("--replicaof", "127.0.0.1", master.port) as replica,
+    ):
+        wait_until(lambda: replica.do("INFO", "replication")["master_link_status"] == "up")
+        with master.client() as client:  # the stream starts only after the replica's first report
+            wait_until(
+                lambda: client.set("probe", 1) and client.delete("probe") and client.wait(1, 200)
+            )
+        watcher = Redis()
+        (watcher.folder / "sentinel.conf").write_text(
+            f"port {watcher.port}\nbind 127.0.0.1\n"
+            f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
+            "sentinel down-after-milliseconds main 1500\nsentinel failover-timeout main 3000\n"
+        )
+        watcher.command = ["redis-server", "sentinel.conf", "--sentinel"]
+        with watcher:
+            wait_until(lambda: watcher.do("SENTINEL", "REPLICAS", "main"))
+            yield f"redis+sentinel://127.0.0.1:{watcher.port}/main", master, replica
+
+
+@contextmanager
+def cluster():
+    """Three masters. Gives (url, nodes)."""
+    with ExitStack() as stack:
+        buses = [free_port() for _ in range(3)]
+        nodes = [
+            stack.enter_context(Redis("--cluster-enabled", "yes", "--cluster-port", bus))
+            for bus in buses
+        ]
+        for number, node in enumerate(nodes):
+            slots = number * 16384 // 3, (number + 1) * 16384 // 3 - 1
+            node.do("CLUSTER", "ADDSLOTSRANGE", *slots)
+            node.do("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+        for node in nodes[1:]:
+            node.do("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
+        wait_until(lambda: all("cluster_state:ok" in str(n.do("CLUSTER", "INFO")) for n in nodes))
+        yield "redis+cluster://" + ",".join(f"127.0.0.1:{n.port}" for n in nodes), nodes

@@ -1,0 +1,143 @@
+"""The `coldagent` command, in its own process."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from tests.support.helpers import environment, run_python
+from tests.support.provider import Reply
+from tests.test_mcp import STDIO
+
+COMMAND = [sys.executable, "-W", "error", "-m", "coldagent"]
+
+
+def coldagent(*args, stdin="", **variables):
+    done = subprocess.run(
+        [*COMMAND, *args],
+        input=stdin,
+        capture_output=True,
+        text=True,
+        env=environment(**variables),
+        timeout=120,
+    )
+    return done.returncode, done.stdout, done.stderr
+
+
+@pytest.fixture
+def bot(provider):
+    config = {
+        "name": "bot",
+        "chat_model": provider.config(api_key="${KEY}"),
+        "chat_memory": {"persistent_store": "sqlite:///chats.db"},
+    }
+    Path("bot.yaml").write_text(yaml.safe_dump(config))
+    Path(".env").write_text("KEY=k")
+    return config
+
+
+def test_each_message_is_a_turn_with_the_settings_model(provider):
+    settings = {
+        "COLDAGENT_MODEL__MODEL_NAME": "m",
+        "COLDAGENT_MODEL__BASE_URL": provider.url + "/v1",
+    }
+    provider.script("**Hi** \x1b]0;title\x07Ada")
+    assert coldagent("chat", "I am Ada", "Who?", **settings) == (
+        0,
+        "**Hi** ]0;titleAda\nYou said: Who?\n",
+        "",
+    )
+    assert len(provider.body["messages"]) == 3
+
+
+def test_commands_in_a_piped_chat_then_the_memory_commands(bot):
+    ada = "--config", "bot.yaml", "--user", "ada"
+    code, out, _ = coldagent(
+        "chat", *ada, "--conversation", "work", stdin="one\ntwo\n/undo\n/history\n/new\nthree\n"
+    )
+    assert (code, out.splitlines()[2:]) == (
+        0,
+        ["you: one", "assistant: You said: one", "You said: three"],
+    )
+    Path(".env").unlink()  # these need no provider's key
+    assert coldagent("memory", "list", *ada)[1].split()[1:] == ["work"]
+    assert coldagent("memory", "show", *ada, "--conversation", "work")[1].startswith("you: one")
+    assert len(json.loads(coldagent("memory", "export", *ada)[1])["conversations"]) == 2
+    assert coldagent("memory", "forget", *ada) == (0, "Forgot ada.\n", "")
+    assert coldagent("memory", "list", *ada) == (0, "", "")
+
+
+def test_store_replaces_only_the_files_store(bot):
+    assert coldagent("chat", "--config", "bot.yaml", "--store", "sqlite:///other.db", "hi")[0] == 0
+    assert [file.name for file in Path().glob("*.db")] == ["other.db"]
+
+
+def test_a_terminal_gets_markdown_and_survives_an_error(bot, provider):
+    provider.script(Reply(status=500), "Some **bold** words")
+    ours, theirs = pty.openpty()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen(
+        [*COMMAND, "chat", "--config", "bot.yaml"], env=environment(TERM="xterm"), **streams
+    ) as process:
+        shown = b""
+        for prompts, line in enumerate([b"first\n", b"second\n", b"/exit\n"], 1):
+            while shown.count(b"> ") < prompts:
+                shown += os.read(ours, 4096)
+            os.write(ours, line)
+    os.close(ours), os.close(theirs)
+    assert process.returncode == 0
+    assert b"Error: " in shown
+    assert b"\x1b[1mbold" in shown
+
+
+def test_check_reaches_the_store_and_mcp_servers_but_no_model(bot, provider):
+    bot["tools"] = [{"mcp_client": [{"transport": STDIO, "initialization_timeout": 60}]}]
+    Path("bot.yaml").write_text(yaml.safe_dump(bot))
+    code, out, _ = coldagent("check", "bot.yaml")
+    assert (code, provider.requests) == (0, [])
+    assert re.search("tools: add, count.*bot.yaml is OK", out, re.DOTALL)
+    Path("bot.yaml").write_text(yaml.safe_dump(bot).replace("chats.db", "no/folder/chats.db"))
+    assert coldagent("check", "bot.yaml")[0] == 1
+
+
+def test_the_schema_accepts_a_good_file_and_refuses_a_typo(bot):
+    schema = json.loads(coldagent("schema")[1])
+    bot["tools"] = [
+        "a.b",
+        {"class": "a.C", "methods": ["m"]},
+        {"mcp_client": [{"transport": STDIO}]},
+    ]
+    bot["chat_memory"] |= {"recall": True, "summarize": {"chat_model": "small"}, "ttl": "${TTL}"}
+    jsonschema.validate(bot, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"chat_memory": {"max_mesages": 4}}, schema)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["chat", "hi"], "--local"),
+        (["check", "gone.yaml"], "gone.yaml"),
+        (["chat", "--confg"], "--config"),
+        (["memory", "list"], "--store"),
+        (["chat", "--config", "bot.yaml", "--user", "", "hi"], "user id"),
+    ],
+)
+def test_an_error_is_one_line_and_a_failing_exit(bot, args, cause):
+    code, out, error = coldagent(*args)
+    assert (bool(code), out, error.count("\n")) == (True, "", 1)
+    assert cause in error
+
+
+def test_help_imports_no_langchain():
+    program = "import sys; from coldagent.cli import main; main(); print(*sys.modules)"
+    shown = run_python(program, "--help")
+    assert "memory" in shown
+    assert not re.search("langchain|pydantic", shown)
