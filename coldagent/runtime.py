@@ -4,9 +4,11 @@ import asyncio
 import importlib
 import os
 import threading
+import warnings
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Generic, TypeVar
 
@@ -24,6 +26,13 @@ def require(module: str, extra: str) -> ModuleType:
             f"{module} could not be imported. Install coldagent with its '{extra}' extra: "
             f'in a clone, pip install ".[{extra}]"'
         ) from error
+
+
+@contextmanager
+def without_community_warning() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`langchain-community` is being", DeprecationWarning)
+        yield
 
 
 class PerProcess(Generic[T]):

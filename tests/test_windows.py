@@ -219,9 +219,11 @@ def test_a_token_counter_of_the_wrong_shape_is_refused():
         scripted(memory={"max_tokens": 100, "token_counter": lambda text: len(text.split())})
 
 
-def test_a_long_transcript_is_read_only_as_far_as_the_window(redis_server, redis_url):
-    agent, _ = scripted(memory={"persistent_store": redis_url, "keep_messages": 2000})
+@pytest.mark.parametrize("limit", [{"max_messages": 20}, {"max_tokens": 300}])
+def test_a_long_transcript_is_read_only_as_far_as_the_window(redis_server, redis_url, limit):
+    agent, _ = scripted(memory={"persistent_store": redis_url, "keep_messages": 2000, **limit})
     agent.memory.history("ada").add_messages(exchanges(*map(str, range(1000))))
+    agent.chat("learns how much it needs", "ada")
     before = redis_server.do("INFO", "stats")["total_net_output_bytes"]
     agent.chat("next", "ada")
     assert redis_server.do("INFO", "stats")["total_net_output_bytes"] - before < 10_000

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +27,6 @@ def open_agent(
     if config:
         return Agent.from_file(config, **overrides)
     if local:
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         overrides["chat_model"] = {"provider": "local"}
     elif not memory_only and not Settings().model:
         raise ConfigError(

@@ -58,7 +58,7 @@ class ModelKeys(Keys):
 
 class RecallKeys(Keys):
     embeddings: Any = None
-    share: float = Field(default=0.7, gt=0, le=0.9)
+    share: float = Field(default=0.75, gt=0, le=0.9)
 
 
 class SummaryKeys(Keys):

@@ -10,6 +10,7 @@ from langchain_core.runnables import RunnableConfig
 from coldagent.flow import Flow
 from coldagent.memory.policy import Policy
 from coldagent.memory.profile import Profile
+from coldagent.memory.reading import first_read, needed_last_time, suffices
 from coldagent.memory.records import cached_turns, decode_turns, decoded_turns, encode_turn
 from coldagent.memory.summary import BATCHES_PER_TURN, Folded, Summary
 from coldagent.memory.turns import Turn, split_turns
@@ -21,7 +22,6 @@ from coldagent.stores.contract import Append, Snapshot, mark_of, opens_turn
 Note = TypeVar("Note", Profile, Summary)
 
 EVERYTHING = 2**31 - 1
-_TYPICAL_MESSAGE_TOKENS = 24
 
 
 class View(NamedTuple):
@@ -54,7 +54,7 @@ class Conversation:
 
     def view(self) -> Flow[View]:
         """Read as much as a turn needs, which is one read unless a turn was unusually long."""
-        policy, limit = self.policy, self._first_read()
+        policy, limit = self.policy, first_read(self.policy, self.address)
         while True:
             snapshot = yield from policy.store.load(self.address, limit)
             records = snapshot.records
@@ -63,7 +63,7 @@ class Conversation:
                 records = records[opener:]
             turns = cached_turns(records, policy.codec, self.address)
             summary = self.summary_in(snapshot) if policy.summarizer else None
-            if not partial or self._suffices(turns, summary):
+            if not partial or suffices(policy, self.address, turns, summary):
                 return View(turns, summary, self.profile_in(snapshot), snapshot)
             limit = min(4 * limit, EVERYTHING)
 
@@ -76,7 +76,7 @@ class Conversation:
         self, messages: list[BaseMessage], saving: Saving, config: RunnableConfig
     ) -> Flow[None]:
         turn = self._new_turn(messages)
-        if not self.policy.keys.keep_messages:
+        if len(messages) > 2 and not self.policy.keys.keep_messages:
             turn = self.policy.window.shrunk(turn, saving.room)
         return self._add([turn], saving, config)
 
@@ -110,6 +110,7 @@ class Conversation:
 
     def drop_caches(self) -> None:
         decoded_turns.get().drop_user(self.address)
+        needed_last_time.get().drop_user(self.address)
         if self.policy.recall:
             self.policy.recall.drop_user(self.address)
 
@@ -136,22 +137,6 @@ class Conversation:
         if not fields.keys() >= set(kind._fields):
             raise unreadable()
         return kind(*(fields[name] for name in kind._fields))
-
-    def _first_read(self) -> int:
-        window, keys = self.policy.window, self.policy.keys
-        if self.policy.recall:
-            return 2 * (keys.keep_messages or 0) + 100
-        if not window.by_tokens:
-            return window.limit + 10
-        return window.limit // (_TYPICAL_MESSAGE_TOKENS if keys.keep_messages else 4) + 10
-
-    def _suffices(self, turns: list[Turn], summary: Summary | None) -> bool:
-        window = self.policy.window
-        if self.policy.summarizer and (not summary or index_of(summary.through, turns) < 0):
-            return False
-        # Half the limit, as a long question can shrink the room and with it a long turn.
-        room = window.limit // 2 if window.by_tokens else window.limit
-        return sum(window.size(window.shrunk(turn, room)) for turn in turns) >= window.limit
 
     def _new_turn(self, messages: list[BaseMessage]) -> Turn:
         return Turn(new_id(), [self.policy.redactor.message(message) for message in messages])

@@ -14,6 +14,8 @@ from coldagent.stores.contract import Address, opens_turn
 
 CACHE_BYTES = 64_000_000
 _BYTES_PER_MESSAGE_OBJECT = 1500
+_EMPTY: tuple[object, ...] = (None, {}, [])
+_NONE: tuple[int, list[Turn], int] = 0, [], 0
 
 
 class _Decoded(NamedTuple):
@@ -38,12 +40,9 @@ def encode_turn(turn: Turn, codec: Codec, address: Address) -> list[bytes]:
 
 def _body(message: BaseMessage) -> dict[str, Any]:
     # Empty fields are most of LangChain's JSON, and its reader fills them in.
-    data = {
-        field: value
-        for field, value in message
-        if field == "content" or (value not in (None, {}, []) and field != "type")
-    }
-    return {"type": message.type, "data": data}
+    fields = {**vars(message), **(message.model_extra or {})}
+    data = {field: value for field, value in fields.items() if value not in _EMPTY}
+    return {"type": data.pop("type"), "data": {"content": message.content, **data}}
 
 
 def decode_turns(records: list[bytes], codec: Codec, address: Address) -> list[Turn]:
@@ -55,26 +54,33 @@ def cached_turns(records: list[bytes], codec: Codec, address: Address) -> list[T
     if not records:
         return []
     cache = decoded_turns.get()
-    reused, end = _reusable(cache.get(address), records, codec)
-    turns = reused + decode_turns(records[end:], codec, address)
+    last = cache.get(address)
+    begin, reused, end = (
+        _overlap(last, records) if last and last.key == codec.fingerprint else _NONE
+    )
+    before, after = (
+        decode_turns(part, codec, address) for part in (records[:begin], records[end:])
+    )
+    turns = before + reused + after
     size = 3 * sum(map(len, records)) + _BYTES_PER_MESSAGE_OBJECT * len(records)
     cache.put(address, _Decoded(codec.fingerprint, records, turns), size)
     return turns
 
 
-def _reusable(last: _Decoded | None, records: list[bytes], codec: Codec) -> tuple[list[Turn], int]:
-    """The cached turns that `records` begin with, and how many records they cover."""
-    if last and last.key == codec.fingerprint:
-        start = 0
-        for index, turn in enumerate(last.turns):
-            if last.records[start] == records[0]:
-                end = len(last.records) - start
-                same = last.records[start:] == records[:end]
-                if same and (end == len(records) or opens_turn(records[end])):
-                    return last.turns[index:], end
-                break
-            start += len(turn.messages)
-    return [], 0
+def _overlap(last: _Decoded, records: list[bytes]) -> tuple[int, list[Turn], int]:
+    """The cached turns that are still in `records`, and where they begin and end there."""
+    skipped = 0
+    for index, turn in enumerate(last.turns):
+        first = last.records[skipped]
+        if first == records[0] or (not index and first in records):
+            begin = records.index(first)
+            end = begin + len(last.records) - skipped
+            whole = all(opens_turn(records[at]) for at in (begin, end) if 0 < at < len(records))
+            if whole and last.records[skipped:] == records[begin:end]:
+                return begin, last.turns[index:], end
+            break
+        skipped += len(turn.messages)
+    return _NONE
 
 
 def _groups(records: list[bytes]) -> Iterator[list[bytes]]:

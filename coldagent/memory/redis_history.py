@@ -1,14 +1,13 @@
 """A Redis conversation as LangChain's Redis history. The one importer of langchain-community."""
 
-import warnings
 from typing import Any, cast
 
 from coldagent.memory.conversation import Conversation
 from coldagent.memory.history import History
+from coldagent.runtime import without_community_warning
 from coldagent.stores.redis import KEY_PREFIX, RedisStore
 
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "`langchain-community` is being sunset", DeprecationWarning)
+with without_community_warning():
     from langchain_community.chat_message_histories.redis import RedisChatMessageHistory
 
 

@@ -23,7 +23,8 @@ _OPAQUE_KEYS = {"encrypted_content", "extras", "signature"}
 def _count(texts: list[str], encoding: str) -> int:
     import toktok  # tiktoken would download its vocabulary; this one bundles it
 
-    return sum(toktok.batch_count(texts, encoding, threads=1))
+    # `truncate` also counts the whole text, without the fixed cost that `batch_count` has per call.
+    return sum(toktok.truncate(text, 0, encoding)[1] for text in texts)
 
 
 def _estimate(texts: list[str]) -> int:

@@ -1,7 +1,6 @@
 """A finished turn: the unit that windows keep or drop."""
 
 from collections.abc import Iterable
-from functools import cached_property
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
@@ -19,19 +18,10 @@ class Turn:
         self.messages = messages
         self.window_from = window_from
         """With `evict_to`: the id of the oldest turn in the window once this one was stored."""
+        self.sent = _sendable(messages)
         self._tokens: dict[object, int] = {}
+        self._quoted: str | None = None
 
-    @cached_property
-    def sent(self) -> list[BaseMessage]:
-        """The messages as every provider accepts them, even if an app loaded an irregular turn."""
-        if not isinstance(self.messages[0], HumanMessage):
-            return []
-        messages = [without_reasoning(m) for m in self.messages if not isinstance(m, SystemMessage)]
-        if not _calls_are_answered(messages):
-            messages = _without_tool_steps(messages)
-        return [m for m in messages if m.content or call_ids(m) or isinstance(m, ToolMessage)]
-
-    @cached_property
     def brief(self) -> "Turn":
         """Only the question and the answer, for when the whole turn does not fit."""
         if len(self.sent) <= 2:
@@ -40,10 +30,12 @@ class Turn:
         question = next(m for m in reversed(talk) if isinstance(m, HumanMessage))
         return Turn(self.id, [question] if talk[-1] is question else [question, talk[-1]])
 
-    @cached_property
+    @property
     def quoted(self) -> str:
-        texts = ((_SPEAKERS.get(m.type, "Note"), text_of(m)) for m in self.messages)
-        return "".join(f"{speaker}: {text}\n" for speaker, text in texts if text)
+        if self._quoted is None:
+            texts = ((_SPEAKERS.get(m.type, "Note"), text_of(m)) for m in self.messages)
+            self._quoted = "".join(f"{speaker}: {text}\n" for speaker, text in texts if text)
+        return self._quoted
 
     def tokens(self, counter: TokenCounter) -> int:
         if (tokens := self._tokens.get(counter.identity)) is None:
@@ -62,6 +54,16 @@ def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
             groups.append([])
         groups[-1].append(message)
     return groups
+
+
+def _sendable(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """The messages as every provider accepts them, even if an app loaded an irregular turn."""
+    if messages[0].type != "human":
+        return []
+    messages = [without_reasoning(message) for message in messages if message.type != "system"]
+    if not _calls_are_answered(messages):
+        messages = _without_tool_steps(messages)
+    return [m for m in messages if m.content or call_ids(m) or m.type == "tool"]
 
 
 def _calls_are_answered(messages: list[BaseMessage]) -> bool:

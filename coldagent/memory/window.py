@@ -25,10 +25,10 @@ class Window:
     counter: TokenCounter
 
     def size(self, turn: Turn) -> int:
-        return turn.tokens(self.counter) if self.by_tokens else len(turn.sent)
+        return self.sizes([turn])[0]
 
     def shrunk(self, turn: Turn, room: int) -> Turn:
-        return turn if self.size(turn) <= room else turn.brief
+        return turn if self.size(turn) <= room else turn.brief()
 
     def resume_at(self, turns: list[Turn]) -> int:
         """Where the window began when the last turn was stored, on whichever node."""
@@ -39,12 +39,12 @@ class Window:
     def select(self, turns: list[Turn], room: int, start: int = 0) -> Selection:
         """The newest of `turns[start:]` that fit in `room`."""
         candidates = turns[start:]
-        sizes = list(map(self.size, candidates))
+        sizes = self.sizes(candidates)
         if (total := sum(sizes)) <= room:
             return Selection(start, candidates, total)
         if max(sizes, default=0) > room:
             candidates = [self.shrunk(turn, room) for turn in candidates]
-            sizes = list(map(self.size, candidates))
+            sizes = self.sizes(candidates)
         totals = [0, *accumulate(reversed(sizes))]
         if self.evict_to and sizes and totals[-1] > room:
             room = min(room, max(self.evict_to, sizes[-1]))
@@ -57,6 +57,11 @@ class Window:
             )
         )
         return Selection(len(turns) - kept, candidates[len(candidates) - kept :], totals[kept])
+
+    def sizes(self, turns: list[Turn]) -> list[int]:
+        if self.by_tokens:
+            return [turn.tokens(self.counter) for turn in turns]
+        return [len(turn.sent) for turn in turns]
 
 
 def index_of(id_: str, turns: list[Turn]) -> int:

@@ -14,11 +14,10 @@ from pydantic import ValidationError
 from coldagent.config.keys import describe, fold, suggest
 from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
-from coldagent.providers.catalog import PROVIDERS, SYNONYMS, Provider
+from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL, PROVIDERS, SYNONYMS, Provider
 from coldagent.providers.dialect import Dialect
 from coldagent.runtime import require
 
-DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _NOT_ARGUMENTS = {"provider", "model_name", "options", "response_format"}
 _NOT_IN_RESPONSES_API = {"stop", "seed", "presence_penalty", "frequency_penalty"}
 _OPENAI_REASONING_MODEL = re.compile(r"(o\d|gpt-([5-9]|\d\d+(?!-turbo)))")

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 @dataclass(frozen=True)
 class Provider:

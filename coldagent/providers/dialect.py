@@ -39,11 +39,8 @@ class Dialect:
         families = {_family(each) for each in models}
         # Fallbacks to another provider get nothing that only one of them would understand.
         self.family = families.pop() if len(families) == 1 else None
-
-    @property
-    def model_name(self) -> str:
         names = (getattr(self._model, name, None) for name in ("model_name", "model", "model_id"))
-        return next((name for name in names if isinstance(name, str)), type(self._model).__name__)
+        self.model_name = next((n for n in names if isinstance(n, str)), type(self._model).__name__)
 
     def uses_responses_api(self, with_tools: bool = False) -> bool:
         payload = {**self._model.model_kwargs, **({"tools": [{}]} if with_tools else {})}

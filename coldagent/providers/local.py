@@ -11,18 +11,24 @@ import torch
 import transformers
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.language_models.chat_models import BaseChatModel, generate_from_stream
-from langchain_core.messages import AIMessageChunk, BaseMessage
+from langchain_core.messages import AIMessageChunk, BaseMessage, SystemMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_huggingface import ChatHuggingFace, HuggingFacePipeline
 
 from coldagent.errors import ConfigError, RequestError
 from coldagent.messages import blocks_of, is_text, text_of, with_content
+from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL
+from coldagent.runtime import without_community_warning
 
 DEFAULT_MAX_TOKENS = 512
+# Under the persona that its chat template falls back to, the demo model denies knowing any name.
+_DEMO_PERSONA = SystemMessage("You are a helpful assistant.")
 
 
 @lru_cache(maxsize=1)  # re-running a notebook cell should not load the weights again
 def _load(model: str) -> Any:
+    # No bar for reading weights from disk. Downloads keep theirs.
+    hook = transformers.logging.set_tqdm_hook(lambda bar, a, k: bar(*a, **{**k, "disable": True}))
     try:
         # Half precision is several times slower on most CPUs.
         dtype = "auto" if torch.accelerator.is_available() else torch.float32
@@ -32,6 +38,8 @@ def _load(model: str) -> Any:
             f"model_name: '{model}' could not be loaded from a folder or the Hugging Face hub: "
             f"{str(error).splitlines()[0]}"
         ) from error
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
     if not pipeline.tokenizer.chat_template:
         raise ConfigError(f"model_name: '{model}' is not a chat model: it has no chat template.")
     return pipeline
@@ -45,7 +53,8 @@ class LocalChatModel(ChatHuggingFace):  # type: ignore[misc]
     def __init__(self, model: str, **keys: Any) -> None:
         pipeline = _load(model)
         llm = HuggingFacePipeline(pipeline=pipeline)
-        super().__init__(llm=llm, tokenizer=pipeline.tokenizer, **keys)
+        with without_community_warning():  # the stock class imports it to check the type of `llm`
+            super().__init__(llm=llm, tokenizer=pipeline.tokenizer, model_id=model, **keys)
 
     # LangChain's defaults, which run the sync forms on a thread.
     _agenerate = BaseChatModel._agenerate
@@ -62,6 +71,8 @@ class LocalChatModel(ChatHuggingFace):  # type: ignore[misc]
     def _stream(
         self, messages: list[BaseMessage], stop: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
+        if self.model_id == DEFAULT_LOCAL_MODEL and messages[0].type != "system":
+            messages = [_DEMO_PERSONA, *messages]
         prompt = self._to_chat_prompt([self._as_plain_text(message) for message in messages])
         inputs = self.tokenizer(
             prompt, return_tensors="pt", add_special_tokens=False, verbose=False

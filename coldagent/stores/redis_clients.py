@@ -113,9 +113,11 @@ class UrlClients(Clients):
         if self._topology == "cluster":
             nodes = [api.cluster.ClusterNode(*node) for node in self._nodes]
             return api.RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)
+        if api is redis.asyncio:
+            options["socket_timeout"] = None  # it costs a task per command; `asend` has a deadline
         if self._topology == "sentinel":
             login = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
-            shared = {key: options[key] for key in options if key.startswith(("socket_", "ssl"))}
+            shared = {k: v for k, v in self._options.items() if k.startswith(("socket_", "ssl"))}
             watching = {**shared, **login, "retry": api.retry.Retry(backoff, 0)}
             sentinel = api.Sentinel(self._nodes, sentinel_kwargs=watching, **options)
             return sentinel.master_for(self._service)
@@ -128,15 +130,11 @@ class UrlClients(Clients):
     async def asend(self, *command: object, **options: Any) -> Any:
         client, slots = await self._async.get()
         try:
-            # A server that hangs must not make the whole queue wait its turn to time out.
-            async with asyncio.timeout(2 * self._options["socket_timeout"]):
-                await slots.acquire()
+            # Once for waiting in the queue, and once for the command.
+            async with asyncio.timeout(2 * self._options["socket_timeout"]), slots:
+                return await client.execute_command(*command, **options)
         except TimeoutError:
-            raise redis.TimeoutError("Timeout waiting for a free connection") from None
-        try:
-            return await client.execute_command(*command, **options)
-        finally:
-            slots.release()
+            raise redis.TimeoutError("Timeout waiting for a reply") from None
 
     def disconnect(self) -> None:
         if client := self._sync.pop():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, message_chunk_to_message
@@ -57,7 +58,21 @@ async def _aclose(source: Any) -> None:
 def _merged(chunks: list[Any]) -> AIMessage:
     if not isinstance(chunks[0], AIMessageChunk):  # a model that cannot stream gives one message
         return chunks[0]  # type: ignore[no-any-return]
-    return message_chunk_to_message(add_ai_message_chunks(*chunks))  # type: ignore[return-value]
+    if all(type(chunk.content) is str for chunk in chunks):
+        # Most chunks carry only text, and joining that is far cheaper than LangChain's merge.
+        text = "".join([chunk.content for chunk in chunks])
+        rest = [chunk for last, chunk in pairwise(chunks) if _adds_more_than_text(chunk, last)]
+        merged = add_ai_message_chunks(chunks[0], *rest)
+        merged.content = text
+    else:
+        merged = add_ai_message_chunks(*chunks)
+    return message_chunk_to_message(merged)  # type: ignore[return-value]
+
+
+def _adds_more_than_text(chunk: AIMessageChunk, last: AIMessageChunk) -> bool:
+    extras = chunk.tool_call_chunks or chunk.additional_kwargs or chunk.usage_metadata
+    metadata = chunk.response_metadata
+    return bool(extras or metadata != last.response_metadata or metadata.get("logprobs"))
 
 
 def finish_reason(reply: AIMessage) -> str | None:

@@ -1,0 +1,88 @@
+"""Evidence coverage and the time that recall adds. See docs/long-conversations.md.
+
+python -m benchmarks.recall FOLDER [--embeddings MODEL]
+
+FOLDER holds one JSON file per conversation: `messages`, and `questions` that each have a
+`question` and the indices of their `evidence`.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from pathlib import Path
+
+from langchain_core.messages import AIMessage, HumanMessage
+
+from benchmarks.report import table
+from coldagent import Agent
+from coldagent.testing import ScriptedChatModel
+from tests.support import servers
+from tests.support.faults import Forgetful
+
+
+def as_messages(texts):
+    return [(AIMessage if at % 2 else HumanMessage)(text) for at, text in enumerate(texts)]
+
+
+def coverage(conversations, model_name, **memory):
+    covered = []
+    for conversation in conversations:
+        model = ScriptedChatModel([], model_name=model_name)
+        agent = Agent(chat_model=model, chat_memory={"max_tokens": 4000, **memory})
+        agent.memory.history().add_messages(as_messages(conversation["messages"]))
+        for asked in conversation["questions"]:
+            preview = agent.preview(asked["question"])
+            assert preview.tokens <= 4000
+            prompt = "\n".join(message.text for message in preview.messages)
+            covered.append(all(conversation["messages"][at] in prompt for at in asked["evidence"]))
+    return f"{statistics.mean(covered):.1%}"
+
+
+def turn_times(conversations, store, **memory):
+    """The first turn's and the median turn's milliseconds, with 1,000 messages kept."""
+    texts = [text for each in conversations for text in each["messages"]]
+    questions = [asked["question"] for each in conversations for asked in each["questions"]]
+    keys = {"max_tokens": 4000, "keep_messages": 1000, "persistent_store": store, **memory}
+    with Agent(chat_model=Forgetful(lambda prompt: "I see."), chat_memory=keys) as agent:
+        agent.memory.forget()
+        agent.memory.history().add_messages(as_messages((texts * 1000)[:1000]))
+        times = []
+        for question in questions[:100]:
+            started = time.perf_counter()
+            agent.chat(question)
+            times.append(1000 * (time.perf_counter() - started))
+    return f"{times[0]:.1f}", f"{statistics.median(times):.1f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--embeddings", metavar="MODEL", help="needs sentence-transformers")
+    options = parser.parse_args()
+    conversations = [
+        json.loads(file.read_bytes()) for file in sorted(options.folder.glob("*.json"))
+    ]
+    modes = {"window": {}, "`recall: true`": {"recall": True}}
+    if options.embeddings:
+        from langchain_huggingface import HuggingFaceEmbeddings
+
+        embeddings = HuggingFaceEmbeddings(model_name=options.embeddings)
+        modes["with embeddings"] = {"recall": {"embeddings": embeddings}}
+    print(sum(len(each["questions"]) for each in conversations), "questions\n")
+    lines = [
+        [name, *(coverage(conversations, model, **memory) for model in ("gpt-4o", "unknown"))]
+        for name, memory in modes.items()
+    ]
+    print(table(["coverage", "exact counts", "estimated counts"], lines))
+    with servers.Redis() as redis:
+        lines = [
+            [f"{name}, {place}", *turn_times(conversations, store, **memory)]
+            for name, memory in modes.items()
+            for place, store in (("in process", None), ("Redis", redis.url))
+        ]
+    print(table(["ms per turn", "first", "median"], lines))
+
+
+if __name__ == "__main__":
+    main()
