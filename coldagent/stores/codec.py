@@ -27,6 +27,7 @@ from coldagent.stores.contract import mark_of
 
 FORMAT = 1
 _KEY_BYTES, _NONCE_BYTES = 32, 12
+_SET_THE_KEY = "Add the key that it was written with to encryption_key"
 
 _to_json = json.JSONEncoder(
     ensure_ascii=False,
@@ -39,11 +40,10 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def unreadable(problem: str = "is damaged") -> StoreError:
-    return StoreError(
-        f"A stored record {problem}. Nothing was changed; memory.clear() or memory.forget() "
-        "would discard it."
-    )
+def unreadable(
+    problem: str = "is damaged", remedy: str = "Restore it, or discard it with memory.forget()"
+) -> StoreError:
+    return StoreError(f"A stored record {problem}. Nothing was changed. {remedy}.")
 
 
 class Codec:
@@ -73,7 +73,7 @@ class Codec:
         try:
             fields: dict[str, Any] = json.loads(record.decode())
             if fields.get("v", FORMAT) != FORMAT:
-                raise unreadable("has a newer format than this version of coldagent reads")
+                raise unreadable("has a newer format", "Upgrade coldagent")
             if "sealed" in fields:
                 sealed = base64.b64decode(fields.pop("sealed"))
                 return {**fields, **self._open(sealed, mark_of(record) + place.encode())}
@@ -81,19 +81,24 @@ class Codec:
             raise unreadable() from None
         if self._ciphers:
             # Otherwise anyone who can write to the store could put words in a user's mouth.
-            raise unreadable("is not encrypted, but encryption_key is set")
+            raise unreadable(
+                "is not encrypted, but encryption_key is set",
+                "Read it without the key, and copy it to an agent with another name",
+            )
         return fields
 
     def _open(self, sealed: bytes, bound_to: bytes) -> Any:
         if not self._ciphers:
-            raise unreadable("is encrypted, but no encryption_key is set")
+            raise unreadable("is encrypted, but no encryption_key is set", _SET_THE_KEY)
         from cryptography.exceptions import InvalidTag
 
         for cipher in self._ciphers:
             with suppress(InvalidTag):
                 plain = cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], bound_to)
                 return json.loads(plain.decode())
-        raise unreadable("does not open with this encryption_key, or was altered or moved")
+        raise unreadable(
+            "does not open with this encryption_key, or was altered or moved", _SET_THE_KEY
+        )
 
 
 def _key_bytes(key: SecretStr) -> bytes:

@@ -32,7 +32,7 @@ class Received:
 
 
 class Provider(ThreadingHTTPServer):
-    """Gives `replies` in order, then echoes the last user message."""
+    """Gives `replies` in order, then echoes the last user message or fills in a schema."""
 
     daemon_threads = True
     request_queue_size = 256
@@ -85,6 +85,12 @@ _DEFAULTS = {
 PROVIDERS = list(_DEFAULTS)
 
 
+def _example(schema):
+    if schema.get("type") == "object":
+        return {name: _example(field) for name, field in schema["properties"].items()}
+    return {"string": "text", "number": 1, "boolean": True, "array": []}.get(schema.get("type"))
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -104,7 +110,10 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             reply = self.server.replies.popleft()
         except IndexError:
-            reply = Reply(f"You said: {question[-200:]}")
+            schema = body.get("response_format", {}).get("json_schema", {}).get("schema")
+            reply = Reply(
+                json.dumps(_example(schema)) if schema else f"You said: {question[-200:]}"
+            )
         time.sleep(reply.delay)
         if reply.status != 200:
             return self._fail(reply.status, "scripted failure")
