@@ -22,6 +22,7 @@ from coldagent.memory.preferences import Preferences, set_persona
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, Id, RequestLike, UserId, parse_request, persona_text
 from coldagent.streams import AsyncChatStream, ChatStream
+from coldagent.tools.delegate import delegation_tool
 from coldagent.turn.engine import RunningTurn
 from coldagent.turn.parts import Parts
 from coldagent.turn.runnable import TurnRunnable
@@ -157,8 +158,6 @@ class Agent(Runnable[RequestLike, AIMessage]):
         self, *, name: str | None = None, description: str | None = None
     ) -> BaseTool:
         """This agent as another's tool. It answers the same user, from its own memory."""
-        from coldagent.tools.delegate import delegation_tool
-
         return delegation_tool(self, name, description)
 
     def check(self) -> dict[str, object]:

@@ -7,6 +7,7 @@ else that it yields is streamed. `run`, `arun`, `stream` and `astream` drive it.
 import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, wraps
@@ -19,7 +20,7 @@ from coldagent.runtime import LoopThread, PerProcess, awaited
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_PARALLEL_THREADS = 32
+MAX_THREADS = 64
 
 
 class Step(NamedTuple):
@@ -42,6 +43,9 @@ class _Finished(NamedTuple):
 
 
 _background = PerProcess(LoopThread)
+# Apart from each other and from asyncio's few threads, so that slow tools hold up no other turn.
+_own_threads = PerProcess[Executor](lambda: ContextThreadPoolExecutor(MAX_THREADS))
+_app_threads = PerProcess[Executor](lambda: ContextThreadPoolExecutor(MAX_THREADS))
 
 
 def either(
@@ -54,13 +58,19 @@ def either(
 
 def threaded(function: Callable[..., T], *args: Any) -> Flow[T]:
     """Call a function that may block, off the event loop if there is one."""
-    return either(function, partial(asyncio.to_thread, function), *args)
+    return either(function, partial(_off_loop, _own_threads, function), *args)
+
+
+def _off_loop(
+    threads: PerProcess[Executor], function: Callable[..., T], *args: Any
+) -> Awaitable[T]:
+    return asyncio.get_running_loop().run_in_executor(threads.get(), function, *args)
 
 
 def resolved(value: Any) -> Flow[Any]:
     """Wait for `value` if it is awaitable."""
     if inspect.isawaitable(value):
-        return (yield Step(_background.get().run, awaited, (value,)))
+        return (yield Step(lambda work: _background.get().run(work), awaited, (value,)))
     return value
 
 
@@ -68,7 +78,8 @@ def call(function: Callable[..., Any], *args: Any) -> Flow[Any]:
     """Call an app's function, which may be sync or async, under any driver."""
     if inspect.iscoroutinefunction(function):
         return (yield from resolved(function(*args)))
-    return (yield from resolved((yield from threaded(function, *args))))
+    result = yield from either(function, partial(_off_loop, _app_threads, function), *args)
+    return (yield from resolved(result))
 
 
 def as_async(function: Callable[P, T]) -> Callable[P, Awaitable[T]]:
@@ -115,7 +126,7 @@ def parallel(flows: Sequence[Flow[T]]) -> Flow[list[T]]:
 
 
 def _run_on_threads(flows: Sequence[Flow[T]]) -> list[T]:
-    threads = ContextThreadPoolExecutor(MAX_PARALLEL_THREADS)
+    threads = ContextThreadPoolExecutor(MAX_THREADS)
     try:
         return list(threads.map(run, flows))
     finally:

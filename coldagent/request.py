@@ -6,7 +6,13 @@ from enum import Enum
 from typing import Any, ClassVar, Final
 from uuid import UUID
 
-from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage, convert_to_messages
+from langchain_core.messages import (
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
 from langchain_core.prompt_values import PromptValue
 
 from coldagent.config.keys import Keys
@@ -99,16 +105,19 @@ def persona_text(text: object) -> str:
 def as_messages(given: object) -> list[BaseMessage]:
     if isinstance(given, PromptValue):
         return given.to_messages()
-    if isinstance(given, BaseMessage):
-        return [given]
-    if isinstance(given, list | tuple):
-        try:
-            return convert_to_messages(given)
-        except (KeyError, NotImplementedError, TypeError, ValueError):
-            raise RequestError("An item of the list is not a LangChain message.") from None
-    raise RequestError(
-        f"Expected text, a request dict or LangChain messages, not {type(given).__name__}."
-    )
+    if not isinstance(given, BaseMessage | list | tuple):
+        raise RequestError(
+            "Expected a list of LangChain messages or, as a request, text or a dict; "
+            f"not {type(given).__name__}."
+        )
+    try:
+        messages = convert_to_messages([given] if isinstance(given, BaseMessage) else given)
+    except (KeyError, NotImplementedError, TypeError, ValueError):
+        raise RequestError("An item of the list is not a LangChain message.") from None
+    for block in (b for message in messages for b in blocks_of(message) if isinstance(b, dict)):
+        if not isinstance(block.get("text" if is_text(block) else "type"), str):
+            raise RequestError("A content block needs a type, and a text block its text.")
+    return [message_chunk_to_message(message) for message in messages]
 
 
 def _from_messages(given: object) -> Request:

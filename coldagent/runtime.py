@@ -9,12 +9,15 @@ import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from types import ModuleType
 from typing import Generic, TypeVar
 
 from coldagent.errors import ConfigError
 
 T = TypeVar("T")
+
+_called_from: ContextVar["LoopThread"] = ContextVar("coldagent_loop")
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -51,6 +54,17 @@ class PerProcess(Generic[T]):
 
     def pop(self) -> T | None:
         return self._values.pop(os.getpid(), None)
+
+
+class KeyedLocks:
+    """Makes this process's threads take turns on a key, with a fixed number of locks."""
+
+    def __init__(self) -> None:
+        self._locks = PerProcess(lambda: [threading.Lock() for _ in range(256)])
+
+    def __getitem__(self, key: str) -> threading.Lock:
+        locks = self._locks.get()
+        return locks[hash(key) % len(locks)]
 
 
 class PerLoop(Generic[T]):
@@ -102,13 +116,17 @@ class LoopThread:
             self._loop.run_forever()
 
     def submit(self, work: Awaitable[T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(awaited(work), self._loop)
+        async def marked() -> T:
+            _called_from.set(self)
+            return await work
+
+        return asyncio.run_coroutine_threadsafe(marked(), self._loop)
 
     def run(self, work: Awaitable[T]) -> T:
-        if threading.current_thread() is self._thread:
-            # Called by a coroutine of this very loop, which would wait for itself forever.
+        if _called_from.get(None) is self:
+            # A coroutine of this very loop is waiting for the caller, and would do so forever.
             with ThreadPoolExecutor(1) as thread:
-                return thread.submit(asyncio.run, awaited(work)).result()
+                return thread.submit(copy_context().run, asyncio.run, awaited(work)).result()
         future = self.submit(work)
         try:
             return future.result()

@@ -94,6 +94,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("a.toml", "name = 'a'\nkey = hush", "line 2"),
         ("a.json", '{"name": "hush",\n}', "line"),
         ("a.yaml", "name: !!python/object/apply:os.getcwd []", "constructor"),
+        ("a.yaml", "chat_memory:\n  persistent_store:", "persistent_store: it is blank"),
         ("a.yaml", "- a list", "keys and values"),
         ("a.yaml", "", "No chat model"),
         pytest.param("a.yaml", LAUGHS, "50,000 values", id="aliases"),

@@ -170,6 +170,7 @@ def test_preview_shows_what_chat_sends_and_changes_nothing():
         ([], "end with a user message"),
         ([AIMessage("hi")], "end with a user message"),
         ([AIMessage("hi"), HumanMessage("yo")], "start with"),
+        (HumanMessage([{"type": "text", "text": 5}]), "its text"),
         ([object()], "not a LangChain message"),
         ({"userMesage": "hi"}, "userMesage: unknown key. Did you mean 'user_message'"),
         ({"systemMessage": "hi"}, "user_message: Field required"),

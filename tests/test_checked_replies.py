@@ -186,3 +186,9 @@ def test_a_streaming_handler_hears_every_way_of_calling(ask):
 def test_the_wrong_kind_of_object_is_refused(key):
     with pytest.raises(ConfigError, match=key):
         scripted(**{key: 3})
+
+
+def test_a_failing_completion_handler_does_not_fail_a_stored_turn(caplog):
+    agent, _ = scripted(streaming_handler={"on_complete_response": lambda response: 1 / 0})
+    assert agent.chat("hi").message == stored(agent)[1]
+    assert "ZeroDivisionError" in caplog.text

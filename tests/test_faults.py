@@ -149,3 +149,23 @@ def test_a_custom_history_that_is_async_only():
 def test_a_custom_store_that_fails_gives_a_store_error():
     with pytest.raises(StoreError, match="AttributeError"):
         scripted(memory={"persistent_store": lambda session: None})[0].chat("hi")
+
+
+def test_sqlite_forget_says_so_when_a_reader_keeps_the_old_pages(sqlite_url):
+    with scripted(memory={"persistent_store": sqlite_url})[0] as agent:
+        agent.chat("tulip", "ada")
+        with closing(sqlite3.connect("chats.db")) as backup:
+            backup.execute("BEGIN").execute("SELECT * FROM coldagent_records")
+            with pytest.raises(StoreError, match="Call forget again"):
+                agent.memory.forget("ada")
+        agent.memory.forget("ada")
+        assert b"tulip" not in Path("chats.db").read_bytes() + Path("chats.db-wal").read_bytes()
+
+
+def test_cleared_conversations_do_not_fill_memcacheds_index(memcached_url, name):
+    agent, _ = scripted(memory={"persistent_store": memcached_url}, name=name)
+    agent.chat("hello", "ada", conversation="kept")
+    for number in range(400):  # these names would overflow an item of 1 MB
+        agent.chat("hello", "ada", conversation=(long := f"{number}" + "🧠" * 250))
+        agent.memory.clear("ada", long)
+    assert agent.memory.conversations("ada") == ["kept"]

@@ -229,3 +229,12 @@ def test_embeddings_add_meaning_embed_each_turn_once_and_may_fail(caplog):
     embeddings.is_down = True
     assert "I got a puppy" in sent(agent, "what have I got?")
     assert "embedding raised OSError" in caplog.text
+
+
+def test_a_long_question_drops_only_what_it_must_until_the_summary_is_made():
+    summary = {"chat_model": ScriptedChatModel(list_facts)}
+    agent, _ = scripted(memory={"max_tokens": 400, "summarize": summary}, model_name="gpt-4o")
+    agent.memory.history().add_messages(exchanges(*(f"fact{n}" for n in range(25))))
+    assert agent.preview("word " * 60).tokens > 380
+    agent.chat("word " * 60)
+    assert len(set(re.findall(r"fact\d+", sent(agent, "next")))) == 25

@@ -118,6 +118,9 @@ def test_a_moved_or_planted_record_is_refused(redis_server, redis_url):
         ("Authorization: Bearer " + "t0k" * 9, "Authorization: [api key]"),
         ('{"api_key": "' + "9f" * 16 + '"}', '{"api_key": "[api key]"}'),
         ("-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY----- hm", "[api key] hm"),
+        ("我的邮箱是ada@example.com请联系", "我的邮箱是[email]请联系"),
+        (r"to:\nada@example.com key:\nsk-" + "a1" * 9, r"to:\n[email] key:\n[api key]"),
+        (r'"{\"api_key\": \"' + "9f" * 16 + r'\"}"', r'"{\"api_key\": \"[api key]\"}"'),
         ("a task-management-application-overview, @home", None),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import InjectedToolArg, tool
+from pydantic import AfterValidator, TypeAdapter
 
 from coldagent import Agent, Caller, ConfigError, EmptyReplyError, ToolError
 from coldagent.testing import tool_call
@@ -96,7 +97,9 @@ def test_a_rounds_calls_run_in_parallel(respond):
 
 
 def test_async_tools_work_from_sync_code_inside_a_loop_and_inside_one_another():
-    inner, _ = scripted([tool_call("shout", text="deep"), "inner done"], tools=[shout])
+    inner, _ = scripted(
+        [[tool_call("shout", text="deep") for _ in "ab"], "inner done"], tools=[shout]
+    )
 
     async def delegate() -> str:
         return results(inner.chat("go"))[0]
@@ -187,7 +190,7 @@ def test_approve_tool(respond, verdict, result):
 
     agent, _ = scripted([tool_call("add", a=2), "ok"], tools=[add], approve_tool=approve)
     assert results(respond(agent, "go", "ada")) == [result]
-    assert asked == [("add", {"a": 2}, "ada")]
+    assert asked == [("add", {"a": 2, "b": 1}, "ada")]
 
 
 def test_failures_go_back_to_the_model_without_secrets(respond, provider, caplog):
@@ -302,3 +305,76 @@ def test_bad_tools(tools, message):
 def test_a_model_that_cannot_call_tools_is_refused():
     with pytest.raises(ConfigError, match="cannot call tools"):
         Agent(chat_model=FakeListChatModel(responses=["x"]), tools=[add])
+
+
+def test_a_lost_user_id_does_not_reach_another_agents_anonymous_conversation():
+    expert, _ = scripted(name="expert")
+    boss, _ = scripted(
+        [tool_call("expert", message="psst"), "done"] * 2, memory=None, tools=[expert]
+    )
+    boss.chat("go", None), boss.invoke("go")
+    assert stored(expert) == []
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["a1", "b2"],
+        [],
+        [{"type": "file", "name": "a.txt"}],
+        [{"type": "text", "text": "hi", "author": "Ada"}],
+    ],
+)
+def test_a_list_result_is_json(value):
+    def rows():
+        return value
+
+    agent, _ = scripted([tool_call("rows"), "ok"], tools=[rows])
+    assert results(agent.chat("go")) == [json.dumps(value)]
+
+
+def test_approve_tool_sees_the_values_that_would_run():
+    script = [[tool_call("add", a="7"), tool_call("add", a="seven")], "ok"]
+    agent, _ = scripted(script, tools=[add], approve_tool=lambda name, given, caller: str(given))
+    refused, invalid = results(agent.chat("go"))
+    assert refused.endswith("{'a': 7, 'b': 1}")
+    assert "Invalid arguments" in invalid
+
+
+def test_a_validation_error_inside_a_tool_is_not_shown_and_a_long_error_is_cut():
+    def connect():
+        TypeAdapter(Annotated[str, AfterValidator(int)]).validate_python("hush")
+
+    def rant():
+        raise ToolError("\udc80" + "x" * 300_000)
+
+    agent, _ = scripted([[tool_call("connect"), tool_call("rant")], "ok"], tools=[connect, rant])
+    hidden, cut = results(agent.chat("go"))
+    assert hidden == "Error: The tool failed with ValidationError."
+    assert len(cut.encode()) < 201_000
+
+
+def test_a_parameter_name_that_langchain_would_swallow_is_refused():
+    def deploy(config: str = "default"):
+        return config
+
+    with pytest.raises(ConfigError, match="'config'"):
+        scripted(tools=[deploy])
+
+
+def test_slow_tools_do_not_hold_up_other_turns(provider, sqlite_url):
+    release = threading.Event()
+
+    def wait() -> bool:
+        return release.wait(10)
+
+    async def scenario():
+        slow, _ = scripted([[tool_call("wait") for _ in range(40)], "done"], tools=[wait])
+        busy = asyncio.create_task(slow.achat("go"))
+        await asyncio.sleep(0.2)
+        other = Agent(chat_model=provider.config(), chat_memory={"persistent_store": sqlite_url})
+        await other.achat("hi")
+        release.set()
+        return results(await busy)
+
+    assert asyncio.run(scenario()) == ["true"] * 40

@@ -6,9 +6,9 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, HumanMessageChunk, ToolMessage
 
-from coldagent import ConfigError, MessageTooLargeError
+from coldagent import ConfigError, MessageTooLargeError, RequestError
 from coldagent.testing import tool_call
 from tests.support.helpers import exchanges, scripted, stored, texts
 from tests.support.wire_formats import check_order
@@ -227,3 +227,19 @@ def test_a_long_transcript_is_read_only_as_far_as_the_window(redis_server, redis
     before = redis_server.do("INFO", "stats")["total_net_output_bytes"]
     agent.chat("next", "ada")
     assert redis_server.do("INFO", "stats")["total_net_output_bytes"] - before < 10_000
+
+
+def test_an_empty_question_a_chunk_and_a_string_in_loaded_history():
+    agent, _ = scripted()
+    history = agent.memory.history()
+    history.add_messages([HumanMessage(""), AIMessage("hi")])
+    agent.chat([HumanMessageChunk(content="I am Ada")])
+    assert texts(agent.preview("next").messages) == ["I am Ada", "You said: I am Ada", "next"]
+    with pytest.raises(RequestError, match="list of LangChain messages"):
+        history.add_messages("hello")
+
+
+def test_keep_messages_never_drops_what_the_window_still_sends():
+    agent, _ = scripted(memory={"max_messages": 6, "keep_messages": 8})
+    agent.memory.history().add_messages([*exchanges("a"), *make_turn(0, (1, [3, 3], 1))])
+    assert texts(agent.preview("next").messages)[::2] == ["a", "q0 w", "next"]

@@ -38,6 +38,11 @@ def open_agent_file(
     sys.path.insert(0, str(folder))
     try:
         keys = AgentFileKeys.parse(_overridden(document, overrides, _Expander(), ()))
+        memory = keys.chat_memory
+        if memory and "persistent_store" in memory.model_fields_set and not memory.persistent_store:
+            raise ConfigError(
+                "chat_memory.persistent_store: it is blank. Name one, or leave it out."
+            )
         models = {name: model.model_dump(exclude_unset=True) for name, model in keys.models.items()}
         yield keys, Context(Settings(models=models, stores=keys.stores), folder)
     except ConfigError as error:

@@ -33,6 +33,8 @@ def read_document(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}: line {line}: {error.problem}.") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}: {error}. JSON takes no comments or trailing commas.") from None
     except (ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"{path}: {' '.join(str(error).split())}.") from None
     except RecursionError:

@@ -26,11 +26,17 @@ def _as_section(value: object) -> object:
     return {} if value is True else None if value is False else value
 
 
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number of seconds, not true or false")
+    return value
+
+
 OneOrMany = Annotated[list[T], BeforeValidator(_as_list)]
 Switch = Annotated[T | None, BeforeValidator(_as_section)]
 """A section that `true` turns on with its defaults."""
 Name = Annotated[str, StringConstraints(pattern=r"\S", max_length=256)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 
 
 class ModelKeys(Keys):
@@ -110,7 +116,7 @@ class MemoryKeys(Keys):
         if self.recall and not self.keep_messages:
             self.keep_messages = max(DEFAULT_RECALLED_FROM, 0 if self.by_tokens else self.limit)
         if self.summarize and not self.evict_to:
-            # Turns then leave in batches, straight into the summary, and none is ever in neither.
+            # Turns then leave in batches, straight into the summary.
             self.evict_to = max(2, self.limit // 2)
         return self
 

@@ -23,6 +23,9 @@ class ConversationCache(Generic[T]):
         return entry[0] if entry else None
 
     def put(self, address: Address, value: T, size: int) -> None:
+        if size > self._max_bytes:  # it would push out everyone else, and then itself
+            self.drop_user(address)
+            return
         with self._lock:
             entries = self._users.setdefault(address[:2], {})
             self._users.move_to_end(address[:2])

@@ -12,10 +12,10 @@ from coldagent.memory.policy import Policy
 from coldagent.memory.profile import Profile
 from coldagent.memory.reading import first_read, needed_last_time, suffices
 from coldagent.memory.records import cached_turns, decode_turns, decoded_turns, encode_turn
-from coldagent.memory.summary import BATCHES_PER_TURN, Folded, Summary
+from coldagent.memory.summary import BATCHES_PER_TURN, Summarizer, Summary
 from coldagent.memory.turns import Turn, split_turns
 from coldagent.memory.window import index_of
-from coldagent.request import UserId
+from coldagent.request import OMITTED, UserId
 from coldagent.stores.codec import new_id, unreadable
 from coldagent.stores.contract import Append, Snapshot, mark_of, opens_turn
 
@@ -51,6 +51,7 @@ class Conversation:
     def __init__(self, policy: Policy, user_id: UserId, name: object = None) -> None:
         self.policy = policy
         self.address, self.caller = policy.locate(user_id, name)
+        self.is_anonymous = user_id is OMITTED
 
     def view(self) -> Flow[View]:
         """Read as much as a turn needs, which is one read unless a turn was unusually long."""
@@ -142,33 +143,49 @@ class Conversation:
         return Turn(new_id(), [self.policy.redactor.message(message) for message in messages])
 
     def _add(self, new: list[Turn], saving: Saving, config: RunnableConfig) -> Flow[None]:
-        policy, window, view = self.policy, self.policy.window, saving.view
-        turns = _joined(view.turns, new)
+        policy, window, snapshot = self.policy, self.policy.window, saving.view.snapshot
+        turns = _joined(saving.view.turns, new)
         keep, protect, summary = policy.keys.keep_messages or 0, 0, None
-        if not window.by_tokens and not window.evict_to:
-            keep = max(keep or window.limit, len(turns[-1].messages))
+        if not (keep or window.by_tokens or window.evict_to):
+            keep = max(window.limit, len(turns[-1].messages))  # the store can count for itself
         else:
-            # A sliding window keeps all that any prompt could hold, whatever this one did.
-            room, start = (saving.room, saving.start) if window.evict_to else (window.limit, 0)
-            start = min(window.select(turns, room, start).start, len(turns) - 1)
+            start = self._window_start(turns, saving)
             if window.evict_to:
-                new[-1] = Turn(new[-1].id, new[-1].messages, window_from=turns[start].id)
+                new = [*new[:-1], Turn(new[-1].id, new[-1].messages, turns[start].id)]
             if policy.summarizer:
-                pending = index_of(view.summary.through, turns) + 1 if view.summary else 0
-                folded: Folded = yield from policy.summarizer.fold(
-                    view.summary, turns[pending:start], config, saving.batches
+                start, summary = yield from self._fold(
+                    policy.summarizer, turns, start, saving, config
                 )
-                saving.replies += folded.replies
-                start = min(start, pending + folded.turns)
-                if folded.turns and folded.summary:
-                    text = policy.redactor.text(folded.summary.text)
-                    summary = self.encode_note(folded.summary._replace(text=text))
             protect = sum(len(turn.messages) for turn in turns[start:])
         records = [r for turn in new for r in encode_turn(turn, policy.codec, self.address)]
-        seen = mark_of(view.snapshot.records[-1]) if view.snapshot.records else b""
-        summary_seen = view.snapshot.summary if summary else None
+        seen = mark_of(snapshot.records[-1]) if snapshot.records else b""
+        summary_seen = snapshot.summary if summary else None
         write = Append(records, seen, keep, protect, policy.keys.ttl, summary, summary_seen)
         yield from policy.store.append(self.address, write)
+
+    def _window_start(self, turns: list[Turn], saving: Saving) -> int:
+        window = self.policy.window
+        # A sliding window keeps all that any prompt could hold, whatever this one did.
+        room, start = (saving.room, saving.start) if window.evict_to else (window.limit, 0)
+        return min(window.select(turns, room, start).start, len(turns) - 1)
+
+    def _fold(
+        self,
+        summarizer: Summarizer,
+        turns: list[Turn],
+        start: int,
+        saving: Saving,
+        config: RunnableConfig,
+    ) -> Flow[tuple[int, bytes | None]]:
+        """Summarise the turns before `start`. Gives the oldest one to keep, and any summary."""
+        old = saving.view.summary
+        pending = index_of(old.through, turns) + 1 if old else 0
+        folded = yield from summarizer.fold(old, turns[pending:start], config, saving.batches)
+        saving.replies += folded.replies
+        if not (folded.turns and (new := folded.summary)):
+            return min(start, pending), None
+        redacted = new._replace(text=self.policy.redactor.text(new.text))
+        return pending + folded.turns, self.encode_note(redacted)
 
 
 def _joined(turns: list[Turn], new: list[Turn]) -> list[Turn]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from langchain_core.chat_history import BaseChatMessageHistory
-from langchain_core.messages import BaseMessage, message_chunk_to_message
+from langchain_core.messages import BaseMessage
 
 from coldagent import display
 from coldagent.flow import Flow, arun, run
@@ -60,7 +60,7 @@ class History(BaseChatMessageHistory):
         return [message for turn in turns for message in turn.messages]
 
     def _add(self, given: Sequence[BaseMessage]) -> Flow[None]:
-        messages = [message_chunk_to_message(message) for message in as_messages(list(given))]
+        messages = as_messages(given)
         for message in messages:
             check_size(message.content)
         return self.conversation.add_messages([sendable(message) for message in messages])

@@ -8,6 +8,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dic
 
 from coldagent.memory.cache import ConversationCache
 from coldagent.memory.turns import Turn
+from coldagent.request import sendable
 from coldagent.runtime import PerProcess
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import Address, opens_turn
@@ -97,6 +98,7 @@ def _decode(records: list[bytes], codec: Codec, place: str) -> Turn:
         messages = messages_from_dict(bodies)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise unreadable() from None
-    # What LangChain's own class wrote has no id, so its content stands in.
-    id_ = bodies[0].get("turn") or hashlib.sha256(b"".join(records)).hexdigest()[:16]
+    if not (id_ := bodies[0].get("turn")):  # LangChain's own class wrote it
+        id_ = hashlib.sha256(b"".join(records)).hexdigest()[:16]
+        messages = [sendable(message) for message in messages]
     return Turn(id_, messages, bodies[-1].get("from"))

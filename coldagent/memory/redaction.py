@@ -16,11 +16,16 @@ Rule = Callable[[str], str]
 
 _PATH = "chat_memory.redact"
 # Each pattern starts at a boundary and bounds what it may retry, so the time taken is linear.
-_EMAIL = r"(?<![\w.%+-])[\w.%+'-]{1,256}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}"
+# In JSON, as tool results often are, the letter of an escape such as \n is a boundary too.
+_LETTERS = "A-Za-z0-9_\u00c0-\u052f"  # up to Cyrillic: other scripts run on without spaces
+_EMAIL = (
+    rf"(?:(?<=\\[nrt])|(?<![{_LETTERS}.%+-])(?!(?<=\\)[nrt]))[{_LETTERS}.%+'-]{{1,256}}"
+    rf"@[{_LETTERS}-]{{1,63}}(?:\.[{_LETTERS}-]{{1,63}}){{1,8}}"
+)
 _DIGIT_RUN = r"(?<![0-9])[0-9](?:[ \xa0-]?[0-9]){12,}+"
 _API_KEY = r"""(?sx)
     -----BEGIN[ A-Z]{1,20}PRIVATE\ KEY----- .*? (?:-----END[ A-Z]{1,20}PRIVATE\ KEY-----|\Z)
-  | (?<![A-Za-z0-9_-]) (?:
+  | (?: (?<![A-Za-z0-9_-]) | (?<=\\[nrt]) ) (?:
         (?:sk-|[sr]k_(?:live|test)_|gh[opsur]_|github_pat_|glpat-|xox[abprs]-|xapp-|hf_|gsk_|xai-
            |npm_|pypi-|lsv2_|whsec_|AIza|ya29\.) [A-Za-z0-9_-]{16,}+
       | (?:AKIA|ASIA)[A-Z0-9]{16}
@@ -28,7 +33,7 @@ _API_KEY = r"""(?sx)
       | (?i:bearer)\ [A-Za-z0-9._~+/=-]{20,}+ )
 """
 _LABELLED_KEY = (
-    r"""(?i)((?:api[_ -]?key|access[_-]?key|secret|token)["']?\s{0,3}[:=]\s{0,3}["']?)"""
+    r"""(?i)((?:api[_ -]?key|access[_-]?key|secret|token)[\\"']{0,4}\s{0,3}[:=][\s\\"']{0,7})"""
     r"[A-Za-z0-9._~+/=-]{16,}+"
 )
 # Providers check these against their own records, and they hold no text of the user's.

@@ -58,12 +58,11 @@ def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
 
 def _sendable(messages: list[BaseMessage]) -> list[BaseMessage]:
     """The messages as every provider accepts them, even if an app loaded an irregular turn."""
-    if messages[0].type != "human":
-        return []
     messages = [without_reasoning(message) for message in messages if message.type != "system"]
-    if not _calls_are_answered(messages):
+    if messages and not _calls_are_answered(messages):
         messages = _without_tool_steps(messages)
-    return [m for m in messages if m.content or call_ids(m) or m.type == "tool"]
+    messages = [m for m in messages if m.content or call_ids(m) or m.type == "tool"]
+    return messages if messages and messages[0].type == "human" else []
 
 
 def _calls_are_answered(messages: list[BaseMessage]) -> bool:

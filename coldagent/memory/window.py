@@ -36,8 +36,10 @@ class Window:
             return max(0, index_of(oldest, turns))
         return 0
 
-    def select(self, turns: list[Turn], room: int, start: int = 0) -> Selection:
-        """The newest of `turns[start:]` that fit in `room`."""
+    def select(
+        self, turns: list[Turn], room: int, start: int = 0, *, deep: bool = True
+    ) -> Selection:
+        """The newest of `turns[start:]` that fit in `room`; if `deep`, cut to `evict_to`."""
         candidates = turns[start:]
         sizes = self.sizes(candidates)
         if (total := sum(sizes)) <= room:
@@ -46,7 +48,7 @@ class Window:
             candidates = [self.shrunk(turn, room) for turn in candidates]
             sizes = self.sizes(candidates)
         totals = [0, *accumulate(reversed(sizes))]
-        if self.evict_to and sizes and totals[-1] > room:
+        if deep and self.evict_to and sizes and totals[-1] > room:
             room = min(room, max(self.evict_to, sizes[-1]))
         # One message stands for each turn, so that the cut can fall only between turns.
         kept = len(

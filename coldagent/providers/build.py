@@ -61,8 +61,7 @@ def _build_known(
     name: str, model_name: str, given: dict[str, Any], options: dict[str, Any]
 ) -> BaseChatModel:
     provider = PROVIDERS[name]
-    for key in given.keys() - provider.arguments.keys():
-        raise _cannot_take(name, key)
+    _refuse(name, given.keys() - provider.arguments.keys())
     _settle_key(name, provider, given, options)
     if provider.counts_first_attempt and "max_retries" in given:
         given["max_retries"] += 1
@@ -128,8 +127,7 @@ _WHOLE_STREAMS = {"stream_usage": True, "require_finish_signal": True}
 
 def _finish_openai(model: Any, name: str, given: dict[str, Any]) -> None:
     if Dialect(model).uses_responses_api():
-        for key in given.keys() & _NOT_IN_RESPONSES_API:
-            raise _cannot_take("OpenAI's Responses API", key)
+        _refuse("OpenAI's Responses API", given.keys() & _NOT_IN_RESPONSES_API)
     elif (
         name == "openai"
         and model.max_tokens
@@ -177,10 +175,10 @@ def _build_other(
         raise ConfigError(f"provider: {error}") from error
     fields = type(model).model_fields
     accepted = {name for key, field in fields.items() for name in (key, field.alias)}
-    for key in given.keys() - accepted:
-        raise _cannot_take(provider, key)
+    _refuse(provider, given.keys() - accepted)
     return model
 
 
-def _cannot_take(provider: str, key: str) -> ConfigError:
-    return ConfigError(f"{key}: {provider} cannot take this key. Leave it out.")
+def _refuse(provider: str, keys: set[str]) -> None:
+    if keys:
+        raise ConfigError(f"{min(keys)}: {provider} cannot take this key. Leave it out.")

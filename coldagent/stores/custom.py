@@ -5,7 +5,6 @@ re-adding could lose a conversation, and operations that need more than those th
 """
 
 import json
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from langchain_core.messages import BaseMessage, ChatMessage, messages_from_dict
 
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, resolved, threaded
-from coldagent.runtime import PerProcess
+from coldagent.runtime import KeyedLocks
 from coldagent.stores.contract import Address, Append, Snapshot, Store
 
 _OPAQUE_ROLE = "coldagent"
@@ -27,7 +26,7 @@ class CustomStore(Store):
         self._factory = factory
         self._summarizes = summarizes
         # By default add_messages adds one at a time, which would let threads mix their turns.
-        self._locks = PerProcess(lambda: [threading.Lock() for _ in range(256)])
+        self._locks = KeyedLocks()
         self._async_only = False
 
     def load(self, address: Address, limit: int) -> Flow[Snapshot]:
@@ -88,7 +87,7 @@ class CustomStore(Store):
         async_only: bool = False,
     ) -> Flow[Any]:
         def locked() -> Any:
-            with self._locks.get()[hash(session) % 256]:
+            with self._locks[session]:
                 return blocking(self._factory(session))
 
         try:

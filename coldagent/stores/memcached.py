@@ -8,7 +8,6 @@ conversations, so those of an older generation count as gone too.
 import hashlib
 import json
 import random
-import threading
 import time
 from collections.abc import Callable
 from functools import partial, wraps
@@ -19,7 +18,7 @@ from urllib.parse import urlsplit
 from coldagent.config.urls import without_secrets
 from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, threaded
-from coldagent.runtime import PerProcess, require
+from coldagent.runtime import KeyedLocks, PerProcess, require
 from coldagent.stores.codec import new_id, unreadable
 from coldagent.stores.contract import TIMEOUT_SECONDS, Address, Append, Snapshot, Store, mark_of
 
@@ -29,6 +28,7 @@ T = TypeVar("T")
 _LONGEST_RELATIVE_EXPIRY = 30 * 86400  # Memcached reads anything above as a Unix time
 _CONTENTION_SECONDS = 30
 _EXPIRE_NOW = -1
+_PRUNE_EVERY = 128
 
 
 class _Index(NamedTuple):
@@ -75,7 +75,7 @@ class MemcachedStore(Store):
             )
         )
         # Threads queue for a busy item, so that only processes have to race for it.
-        self._locks = PerProcess(lambda: [threading.Lock() for _ in range(256)])
+        self._locks = KeyedLocks()
 
     @_remote
     def load(self, address: Address, limit: int) -> Snapshot:
@@ -91,7 +91,12 @@ class MemcachedStore(Store):
 
         def listed(stored: bytes | None) -> _Item:
             index = _read_index(stored)
-            index.expiries.pop(address.conversation, None)
+            is_new = index.expiries.pop(address.conversation, None) is None
+            if is_new and index.expiries and len(index.expiries) % _PRUNE_EVERY == 0:
+                # Cleared and evicted ones go. The newest may only be waiting for their write.
+                older = list(index.expiries)[: -_PRUNE_EVERY // 2]
+                for name in set(older) - set(self._stored(address, index, older)):
+                    del index.expiries[name]
             index.expiries[address.conversation] = expires
             return _index_item(index)
 
@@ -128,9 +133,7 @@ class MemcachedStore(Store):
     @_remote
     def conversations(self, address: Address) -> list[str]:
         index = _read_index(*self._get(address.directory))
-        names = list(reversed(index.expiries))
-        chats = self._get(*(address.at(name).chat for name in names))
-        return [name for name, c in zip(names, chats, strict=True) if any(_read_chat(c, index))]
+        return self._stored(address, index, list(reversed(index.expiries)))
 
     @_remote
     def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> bool:
@@ -163,6 +166,10 @@ class MemcachedStore(Store):
                 "running, and that its item size (-I) holds a whole conversation."
             ) from error
 
+    def _stored(self, address: Address, index: _Index, names: list[str]) -> list[str]:
+        chats = self._get(*(address.at(name).chat for name in names))
+        return [name for name, c in zip(names, chats, strict=True) if any(_read_chat(c, index))]
+
     def _get(self, *names: str) -> list[bytes | None]:
         keys = [_key(name) for name in names]
         found = self._client.get().get_many(keys)
@@ -172,7 +179,7 @@ class MemcachedStore(Store):
         """Apply `change` until no other writer gets in between, and return the item's value."""
         key, client, deadline = _key(name), self._client.get(), time.monotonic()
         deadline += _CONTENTION_SECONDS
-        lock = self._locks.get()[hash(key) % 256]
+        lock = self._locks[key]
         if lock.acquire(timeout=_CONTENTION_SECONDS):
             try:
                 while time.monotonic() < deadline:

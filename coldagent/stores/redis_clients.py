@@ -81,6 +81,13 @@ class UrlClients(Clients):
 
     def _read(self, url: str) -> None:
         parts = urlsplit(url)
+        if (
+            "#" in url
+            or "@" in parts.path
+            or any("@" in o.partition("=")[0] for o in parts.query.split("&"))
+        ):
+            # The rest of the password would be read as the host.
+            raise ConfigError(f"{self.label}: percent-encode any #, / or ? in its password.")
         scheme, _, self._topology = parts.scheme.partition("+")
         login, at, hosts = parts.netloc.rpartition("@")
         default_port = _SENTINEL_PORT if self._topology == "sentinel" else 6379
@@ -94,7 +101,7 @@ class UrlClients(Clients):
         elif len(nodes) > 1 and not self._topology:
             raise ConfigError(f"{self.label} lists several hosts, so it needs redis+cluster://")
         given = parse_url(f"redis://{login}{at}?{parts.query}")  # type: ignore[no-untyped-call]
-        for unknown in given.keys() - _OPTIONS:
+        if unknown := min(given.keys() - _OPTIONS, default=None):
             raise ConfigError(f"{self.label} has an unknown option. {suggest(unknown, _OPTIONS)}")
         self._options: dict[str, Any] = {
             "socket_timeout": TIMEOUT_SECONDS,

@@ -102,7 +102,7 @@ class SQLiteStore(Store):
         rows = [(chat, at, new) for at, new in enumerate(write.records, last + 1) if at >= start]
         self._open().executemany("INSERT INTO coldagent_records VALUES (?, ?, ?)", rows)
 
-    @_transaction(writes=True, erases=True)
+    @_transaction(writes=True)
     def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> bool:
         chat, first, last, summary = self._chat(address)
         if chat is None or mark_of(self._head(chat, last)) != newest:
@@ -116,7 +116,7 @@ class SQLiteStore(Store):
             self._remove(address)
         return True
 
-    @_transaction(writes=True, erases=True)
+    @_transaction(writes=True)
     def clear(self, address: Address) -> None:
         self._remove(address)
 
@@ -128,7 +128,7 @@ class SQLiteStore(Store):
         )
         return [row[0] for row in rows]
 
-    @_transaction(writes=True, erases=True)
+    @_transaction(writes=True)
     def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> bool:
         if self._profile(address) != seen:
             return False
@@ -155,8 +155,12 @@ class SQLiteStore(Store):
             with self._open() as connection:
                 connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 result = work()
-            if erases:  # the write-ahead log still holds what was deleted
-                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            # Until a checkpoint, the files still hold the old pages.
+            if erases and connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise StoreError(
+                    f"The data is deleted from {self.label}, but stays on disk while another "
+                    "program is reading it. Call forget again when that has finished."
+                )
             return result
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from error

@@ -17,6 +17,8 @@ from coldagent.config.sections import MCPKeys, MethodKeys, ToolKeys
 from coldagent.errors import ConfigError
 from coldagent.tools.mcp import MCPClient
 
+_RESERVED = {"args", "callbacks", "config", "run_manager"}
+
 
 class Collection:
     def __init__(self, entries: list[Any], context: Context) -> None:
@@ -92,6 +94,12 @@ def _from_function(
     name = name or function.__name__
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise ConfigError(f"{path}: '{name}' is not a name that providers accept for a tool.")
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.name in _RESERVED and not re.search("Runnable|Callback", str(parameter)):
+            raise ConfigError(
+                f"{path}: LangChain keeps the parameter name '{parameter.name}' for itself. "
+                f"Rename it in {name}."
+            )
     summary = re.split(r"\n\s*(?:Args|Arguments):", inspect.getdoc(function) or "")[0].strip()
     form: dict[str, Any] = {
         "coroutine" if inspect.iscoroutinefunction(function) else "func": function

@@ -9,14 +9,21 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 
 from coldagent.errors import ConfigError
-from coldagent.request import OMITTED
+from coldagent.request import OMITTED, Caller
 
 if TYPE_CHECKING:
     from typing import Any
 
     from coldagent.agent import Agent
 
-ANONYMOUS_CALLER = "coldagent_anonymous"
+_ANONYMOUS = "coldagent_anonymous"
+
+
+def with_caller(config: RunnableConfig, caller: Caller, is_anonymous: bool) -> RunnableConfig:
+    """The config for a turn's tools, by which an agent or chain inside one knows the user."""
+    ids = {"session_id": caller.user_id, "conversation_id": caller.conversation}
+    given = config.get("configurable", {})
+    return {**config, "configurable": {**given, **ids, _ANONYMOUS: is_anonymous}}
 
 
 def delegation_tool(agent: Agent, name: str | None, description: str | None) -> BaseTool:
@@ -39,5 +46,5 @@ def delegation_tool(agent: Agent, name: str | None, description: str | None) -> 
 def _ids(config: RunnableConfig) -> dict[str, Any]:
     given = config.get("configurable", {})
     # Only a coldagent turn can vouch that its caller has no id, rather than lost it on the way.
-    user_id = OMITTED if given.get(ANONYMOUS_CALLER) else given.get("session_id")
+    user_id = OMITTED if given.get(_ANONYMOUS) else given.get("session_id")
     return {"user_id": user_id, "conversation": given.get("conversation_id")}

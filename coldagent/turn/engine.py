@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from coldagent.memory.conversation import Conversation, Saving
 from coldagent.messages import call_ids, for_storage, text_of, with_call_ids, with_text
 from coldagent.request import Request, sendable
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
+from coldagent.tools.delegate import with_caller
 from coldagent.turn.guardrails import Rejection
 from coldagent.turn.handler import notify
 from coldagent.turn.model_call import (
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 MAX_RETRIES = 2
 """How often the model is asked again after a guardrail or the schema rejects its reply."""
+logger = logging.getLogger("coldagent")
 
 
 class RunningTurn:
@@ -77,7 +80,10 @@ class RunningTurn:
                 error.add_note(f"Before this, the turn handled calls to: {names}.")
             yield from notify(handler and handler.on_error, error)
             raise
-        yield from notify(handler and handler.on_complete_response, response)
+        try:
+            yield from notify(handler and handler.on_complete_response, response)
+        except Exception as error:  # the turn is stored, so a caller that retried would double it
+            logger.error("on_complete_response raised %s.", type(error).__name__)
         yield response  # a stream's last piece
         return response
 
@@ -145,7 +151,8 @@ class RunningTurn:
                     "Raise max_tool_rounds if the task needs more."
                 )
             self._rounds += 1
-            results = yield from parts.toolbox.answer(reply, caller, config, self._executions)
+            for_tools = with_caller(config, caller, self._conversation.is_anonymous)
+            results = yield from parts.toolbox.answer(reply, caller, for_tools, self._executions)
             prompt.add_tool_round(reply, results)
         if not text_of(reply).strip():
             raise empty_reply(reply)

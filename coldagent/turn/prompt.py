@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage, SystemMessage
 
-from coldagent.errors import MessageTooLargeError
+from coldagent.errors import ConfigError, MessageTooLargeError
 from coldagent.memory.tokens import as_json
 from coldagent.messages import text_of, with_preface, with_text, without_reasoning
 from coldagent.turn.notes import fit_passages, fit_recalled, passages_note, recalled_note
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from coldagent.flow import Flow
     from coldagent.memory.conversation import Conversation, View
+    from coldagent.memory.recall import Recall
     from coldagent.memory.window import Selection
 
 
@@ -64,6 +65,10 @@ class Prompt:
             self._spend(self._counter.text(note) + 1)
 
     def add_passages(self, documents: Sequence[Document]) -> None:
+        if not isinstance(documents, list) or not all(
+            hasattr(d, "page_content") for d in documents
+        ):
+            raise ConfigError("retriever: it must return a list of LangChain Documents.")
         if self._window.by_tokens:
             documents = fit_passages(documents, self._room // 2 - 1, self._counter)
         self.sources = list(documents)
@@ -71,28 +76,33 @@ class Prompt:
 
     def choose_history(self) -> Flow[None]:
         """Settle the window, and recall from what lies outside it."""
-        window, recall, turns = self._window, self._conversation.policy.recall, self.view.turns
-        room = self._history_room(self._room)
-        share = recall.max_tokens if recall else 0
-        if window.by_tokens and recall:  # the latest turn comes before any recalled one
-            share = max(0, min(share, room - sum(map(window.size, turns[-1:]))))
+        policy, room = self._conversation.policy, self._history_room(self._room)
+        if policy.recall:
+            yield from self._share_with_recall(policy.recall, room)
+        else:
+            self._history = self._select(room)
+        if not policy.summarizer:
+            self.start = self._history.start
+
+    def _share_with_recall(self, recall: Recall, room: int) -> Flow[None]:
+        window, turns, share = self._window, self.view.turns, recall.max_tokens
+        slides = window.by_tokens and not window.evict_to
+        if window.by_tokens:  # the latest turn comes before any recalled one
+            share = max(0, min(share, room - sum(window.sizes(turns[-1:]))))
         self._history = self._select(room - share if window.by_tokens else room)
-        if recall and self._history.start:
-            slides = window.by_tokens and not window.evict_to
-            if not (slides and (whole := self._select(room)).start == 0):
-                query = text_of(self._request[-1])
-                ranking = yield from recall.rank(self._conversation.address, turns, query)
-                older = [position for position in ranking if position < self._history.start]
-                recalled = fit_recalled(turns, older, share - 1, self._counter)
-                if slides:  # the window takes what recall did not need
-                    whole = self._select(
-                        room - self._counter.text(recalled_note(turns, recalled)) - 1
-                    )
-                    recalled = [position for position in recalled if position < whole.start]
-                self.add_note(recalled_note(turns, recalled))
-            if slides:
-                self._history = whole
-        self.start = self._history.start
+        if slides and sum(window.sizes(turns)) <= room:
+            self._history = self._select(room)
+        if not self._history.start:
+            return
+        query = text_of(self._request[-1])
+        ranking = yield from recall.rank(self._conversation.address, turns, query)
+        older = [position for position in ranking if position < self._history.start]
+        recalled = fit_recalled(turns, older, share - 1, self._counter)
+        if slides:  # the window takes what recall did not need
+            used = self._counter.text(recalled_note(turns, recalled)) + 1
+            self._history = self._select(room - used)
+            recalled = [position for position in recalled if position < self._history.start]
+        self.add_note(recalled_note(turns, recalled))
 
     def add_tool_round(self, reply: BaseMessage, results: Sequence[BaseMessage]) -> None:
         self._steps.append(reply)
@@ -156,7 +166,9 @@ class Prompt:
         return room
 
     def _select(self, room: int) -> Selection:
-        return self._window.select(self.view.turns, room, self.start)
+        # With a summary, the deep cut waits for the write, which folds in what it evicts.
+        deep = not self._conversation.policy.summarizer
+        return self._window.select(self.view.turns, room, self.start, deep=deep)
 
     def _refit(self) -> None:
         """Make room for the steps: history gives way first, then the longest results."""

@@ -53,7 +53,7 @@ class TurnRunnable(Runnable[RequestLike, AIMessage]):
         kwargs: dict[str, Any],
         streaming: bool,
     ) -> flow.Flow[ChatResponse]:
-        for name in kwargs:
+        if name := next(iter(kwargs), None):
             raise RequestError(
                 f"An agent takes no '{name}' argument. Set model keys on its ChatModel, and pass "
                 "the user as config={'configurable': {'session_id': ...}}."
