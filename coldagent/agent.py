@@ -15,6 +15,7 @@ from coldagent.chat_model import ChatModel
 from coldagent.config.arguments import AgentArguments
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
+from coldagent.errors import ConfigError
 from coldagent.memory.controls import Memory
 from coldagent.memory.conversation import Conversation
 from coldagent.memory.policy import Policy
@@ -49,6 +50,8 @@ class Agent(Runnable[RequestLike, AIMessage]):
         settings: Settings | None = None,
         **keys: Unpack[AgentArguments],
     ) -> None:
+        if isinstance(config, str | Path):
+            raise ConfigError("Agent takes a dict of keys. For a file, use Agent.from_file(path).")
         self._assemble(AgentKeys.parse({} if config is None else config, keys), Context(settings))
 
     @classmethod

@@ -15,7 +15,7 @@ from langchain_core.messages import (
 )
 from langchain_core.prompt_values import PromptValue
 
-from coldagent.config.keys import Keys
+from coldagent.config.keys import Keys, suggest
 from coldagent.errors import MessageTooLargeError, RequestError
 from coldagent.messages import M, blocks_of, is_text, text_of, well_formed, with_content
 
@@ -77,6 +77,10 @@ class _RequestKeys(Keys):
     user_message: Any
     system_message: Any = None
     reply_schema: Any = None  # pydantic keeps the name `schema` for itself
+
+    @classmethod
+    def hint(cls, unknown_key: object) -> str:
+        return suggest(unknown_key, ["user_message", "system_message", "schema"])
 
 
 class _UserMessageKeys(Keys):

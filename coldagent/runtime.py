@@ -26,7 +26,7 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ConfigError(
-            f"{module} could not be imported. Install coldagent with its '{extra}' extra: "
+            f"The package {error.name or module} is missing. Install coldagent's '{extra}' extra: "
             f'in a clone, pip install ".[{extra}]"'
         ) from error
 

@@ -95,6 +95,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("a.json", '{"name": "hush",\n}', "line"),
         ("a.yaml", "name: !!python/object/apply:os.getcwd []", "constructor"),
         ("a.yaml", "chat_memory:\n  persistent_store:", "persistent_store: it is blank"),
+        ("a.yaml", "chat_memory:\nname: a", "chat_memory: it is blank"),
+        ("a.yaml", "maxMessages: 4", "belongs inside chat_memory"),
         ("a.yaml", "- a list", "keys and values"),
         ("a.yaml", "", "No chat model"),
         pytest.param("a.yaml", LAUGHS, "50,000 values", id="aliases"),
@@ -113,3 +115,11 @@ def test_errors_name_the_file_and_the_cause(name, content, message):
     with pytest.raises(ConfigError, match=f"^{name}: .*{message}") as raised:
         Agent.from_file(name)
     assert "hush" not in str(raised.value)
+
+
+def test_variables_come_from_beside_the_file_or_from_a_default(provider):
+    (folder := Path("app")).mkdir()
+    (folder / ".env").write_text(f"URL={provider.url}/v1")
+    (folder / "bot.yaml").write_text("chat_model: {base_url: '${URL}', model_name: '${M:-usual}'}")
+    Agent.from_file("app/bot.yaml").chat("hi")
+    assert provider.body["model"] == "usual"

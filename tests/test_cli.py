@@ -71,7 +71,7 @@ def test_commands_in_a_piped_chat_then_the_memory_commands(bot):
     assert coldagent("memory", "show", *ada, "--conversation", "work")[1].startswith("you: one")
     assert len(json.loads(coldagent("memory", "export", *ada)[1])["conversations"]) == 2
     assert coldagent("memory", "forget", *ada) == (0, "Forgot ada.\n", "")
-    assert coldagent("memory", "list", *ada) == (0, "", "")
+    assert coldagent("memory", "forget", *ada) == (1, "", "Error: Nothing is stored for ada.\n")
 
 
 def test_store_replaces_only_the_files_store(bot):
@@ -80,7 +80,7 @@ def test_store_replaces_only_the_files_store(bot):
 
 
 def test_a_terminal_gets_markdown_and_survives_an_error(bot, provider):
-    provider.script(Reply(status=500), "Some **bold** words")
+    provider.script(Reply(status=500), "Some **bold** List<String>")
     ours, theirs = pty.openpty()
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
     with subprocess.Popen(
@@ -95,6 +95,7 @@ def test_a_terminal_gets_markdown_and_survives_an_error(bot, provider):
     assert process.returncode == 0
     assert b"Error: " in shown
     assert b"\x1b[1mbold" in shown
+    assert b"List<String>" in shown
 
 
 def test_check_reaches_the_store_and_mcp_servers_but_no_model(bot, provider):
@@ -127,6 +128,7 @@ def test_the_schema_accepts_a_good_file_and_refuses_a_typo(bot):
         (["check", "gone.yaml"], "gone.yaml"),
         (["chat", "--confg"], "--config"),
         (["memory", "list"], "--store"),
+        (["memory", "list", "--store", "sqlite:///typo.db"], "no file"),
         (["chat", "--config", "bot.yaml", "--user", "", "hi"], "user id"),
     ],
 )

@@ -68,7 +68,7 @@ def test_keys_and_values_ignore_case_and_separators(memory, limit, kind, window)
         ({"persistent_store": "sqlite://chats.db"}, "name a file"),
         ({"persistent_store": "memcached://u:hush@host"}, "host:port"),
         ({"persistent_store": 3}, "not int"),
-        (7, "chat_memory: Input should be a dict"),
+        (7, "chat_memory: expected true, false or a dict"),
     ],
 )
 def test_a_bad_memory_key_is_named(memory, message):

@@ -9,6 +9,15 @@ from coldagent.errors import ConfigError
 
 if TYPE_CHECKING:
     from coldagent.agent import Agent
+    from coldagent.request import UserId
+
+_KEPT_MESSAGES = 1_000_000
+
+
+def user_id(option: str | None) -> UserId:
+    from coldagent.request import OMITTED
+
+    return OMITTED if option is None else option
 
 
 def open_agent(
@@ -19,7 +28,7 @@ def open_agent(
 
     overrides: dict[str, Any] = {}
     if store is not None:
-        overrides["chat_memory"] = {"persistent_store": _from_here(store)}
+        overrides["chat_memory"] = {"persistent_store": _from_here(store, must_exist=memory_only)}
     if memory_only:  # these commands need no provider's key
         from coldagent.testing import ScriptedChatModel
 
@@ -33,11 +42,15 @@ def open_agent(
             "Choose a model: pass --local or --config FILE, or set COLDAGENT_MODEL__PROVIDER and "
             "COLDAGENT_MODEL__MODEL_NAME."
         )
-    return Agent({"chat_memory": True, **overrides})
+    # The store may hold an app's long transcripts, which a chat here must not trim.
+    memory = {"keep_messages": _KEPT_MESSAGES, **overrides.pop("chat_memory", {})}
+    return Agent(overrides, chat_memory=memory)
 
 
-def _from_here(store: str) -> str:
+def _from_here(store: str, must_exist: bool) -> str:
     """A path on the command line is relative to the shell's folder, not to the agent file's."""
     if (path := store.removeprefix("sqlite:///")) in (store, "", ":memory:"):
         return store
-    return f"sqlite:///{Path(path).expanduser().absolute()}"
+    if not (file := Path(path).expanduser().absolute()).exists() and must_exist:
+        raise ConfigError(f"--store: there is no file {file}.")
+    return f"sqlite:///{file}"

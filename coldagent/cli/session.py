@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import click
 
 from coldagent.agent import Agent
-from coldagent.cli.terminal import error_line, print_reply, print_transcript
+from coldagent.cli.terminal import error_line, print_note, print_reply, print_transcript
 from coldagent.errors import RequestError
 from coldagent.request import UserId
+from coldagent.turn.model_call import ran_out_of_tokens
 
 _HELP = "/new starts a conversation, /undo removes the last turn, /history shows it, /exit leaves."
 
@@ -24,6 +25,8 @@ class Session:
     def say(self, message: str) -> None:
         with self.agent.chat_stream(message, self.user, conversation=self.conversation) as reply:
             print_reply(reply)
+        if ran_out_of_tokens(reply.response.raw):
+            print_note("The reply was cut off at the model's max_tokens.")
 
     def converse(self) -> None:
         """Take a turn or a command per line. On a terminal, errors and Ctrl-C end only the turn."""
@@ -33,18 +36,22 @@ class Session:
                     return
             return
         with suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` line editing)
-        click.secho(_HELP, dim=True)
-        with suppress(EOFError):
-            while True:
-                line = input("> ")
-                try:
-                    if not self._handle(line):
-                        return
-                except KeyboardInterrupt:
-                    click.secho("Stopped. That turn was not stored.", dim=True)
-                except Exception as error:
-                    click.echo(error_line(error), err=True)
+            import readline  # gives `input` line editing
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
+        print_note(_HELP)
+        while True:
+            line = ""
+            try:
+                if not self._handle(line := input("> ")):
+                    return
+            except KeyboardInterrupt:
+                print_note("Stopped. That turn was not stored." if line else "")
+            except EOFError:
+                click.echo()
+                return
+            except Exception as error:
+                click.echo(error_line(error), err=True)
 
     def _handle(self, line: str) -> bool:
         """False when the user is leaving."""
@@ -54,12 +61,14 @@ class Session:
                 pass
             case "/exit" | "/quit":
                 return False
+            case "/help":
+                print_note(_HELP)
             case "/new":
                 self.conversation = uuid.uuid4().hex[:8]
-                _tell(f"New conversation: {self.conversation}")
+                print_note(f"New conversation: {self.conversation}")
             case "/undo":
                 undone = memory.undo(self.user, conversation=self.conversation)
-                _tell("Removed the last turn." if undone else "Nothing to undo.")
+                print_note("Removed the last turn." if undone else "Nothing to undo.")
             case "/history":
                 print_transcript(memory.history(self.user, conversation=self.conversation).messages)
             case command if command.startswith("/") and command[1:].isalpha():
@@ -67,7 +76,3 @@ class Session:
             case message:
                 self.say(message)
         return True
-
-
-def _tell(text: str) -> None:
-    click.secho(text, dim=True, err=True)

@@ -26,20 +26,18 @@ def printable(text: str) -> str:
 
 
 def print_reply(pieces: Iterable[str]) -> None:
-    if not sys.stdout.isatty():
+    if sys.stdout.isatty():
+        from coldagent.cli.markdown import print_markdown
+
+        print_markdown(map(printable, pieces))
+    else:
         for piece in pieces:
             click.echo(printable(piece), nl=False)
         click.echo()
-        return
-    from rich.live import Live
-    from rich.markdown import Markdown
 
-    read: list[str] = []
-    with Live(
-        get_renderable=lambda: Markdown("".join(read), hyperlinks=False), refresh_per_second=10
-    ):
-        for piece in pieces:
-            read.append(printable(piece))
+
+def print_note(text: str) -> None:
+    click.secho(text, dim=True, err=True)
 
 
 def print_transcript(messages: Sequence[BaseMessage]) -> None:
@@ -60,4 +58,7 @@ def error_line(error: Exception) -> str:
         text = (
             str(error) if isinstance(error, ColdAgentError) else f"{type(error).__name__}: {error}"
         )
+    text = text.replace("needs a user id.", "needs a user id: pass --user.")
+    if "Connection" in type(error).__name__:
+        text += " Check that the model's server is running, and its base_url."
     return f"Error: {printable(' '.join(text.split()))}"

@@ -19,7 +19,10 @@ from coldagent.errors import ConfigError
 
 MAX_VALUES = 50_000
 MAX_DEPTH = 50
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+# A half-written line would otherwise turn these off without a word.
+_NEVER_BLANK = {"chatmemory", "persistentstore", "persistencestore", "redact", "ttl"}
+_NEVER_BLANK |= {"approvetool", "inputguardrails", "outputguardrails"}
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^{}]*))?\}")
 
 
 class AgentFileKeys(AgentKeys):
@@ -37,12 +40,7 @@ def open_agent_file(
     folder = path.resolve().parent
     sys.path.insert(0, str(folder))
     try:
-        keys = AgentFileKeys.parse(_overridden(document, overrides, _Expander(), ()))
-        memory = keys.chat_memory
-        if memory and "persistent_store" in memory.model_fields_set and not memory.persistent_store:
-            raise ConfigError(
-                "chat_memory.persistent_store: it is blank. Name one, or leave it out."
-            )
+        keys = AgentFileKeys.parse(_overridden(document, overrides, _Expander(folder), ()))
         models = {name: model.model_dump(exclude_unset=True) for name, model in keys.models.items()}
         yield keys, Context(Settings(models=models, stores=keys.stores), folder)
     except ConfigError as error:
@@ -73,8 +71,8 @@ def _overridden(
 class _Expander:
     """Fills in `${VAR}` after parsing, so that a value can never change the file's structure."""
 
-    def __init__(self) -> None:
-        self._variables = {**dotenv_variables(), **os.environ}
+    def __init__(self, folder: Path) -> None:
+        self._variables = {**dotenv_variables(), **dotenv_variables(folder), **os.environ}
         self._values = 0
 
     def expand(self, value: Any, place: tuple[object, ...]) -> Any:
@@ -82,6 +80,10 @@ class _Expander:
         # YAML aliases let a small file describe a huge or endless tree.
         if self._values > MAX_VALUES or len(place) > MAX_DEPTH:
             raise ConfigError(f"over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+        if value is None and fold(place[-1]) in _NEVER_BLANK:
+            raise ConfigError(
+                f"{'.'.join(map(str, place))}: it is blank. Fill it in, or remove it."
+            )
         if isinstance(value, dict):
             return {key: self.expand(item, (*place, key)) for key, item in value.items()}
         if isinstance(value, list):
@@ -91,9 +93,11 @@ class _Expander:
         return value
 
     def _look_up(self, match: re.Match[str], place: tuple[object, ...]) -> str:
-        escaped, name = match.groups()
+        escaped, name, default = match.groups()
         if escaped:
             return match[0][1:]
+        if default is not None:
+            return self._variables.get(name) or default
         if name not in self._variables:
             raise ConfigError(
                 f"{'.'.join(map(str, place))}: the variable {name} is not set. "

@@ -8,7 +8,7 @@ from coldagent.config.agent_file import AgentFileKeys
 from coldagent.config.sections import MCPKeys, ToolKeys
 
 _TEXT = {"type": "string"}
-_VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}
+_VARIABLE = {"type": "string", "pattern": r"\$\{\w+"}
 
 
 def _ref(name: str) -> dict[str, Any]:

@@ -65,6 +65,10 @@ class Keys(BaseModel):
         except ValidationError as invalid:
             raise error(describe(invalid, path)) from None
 
+    @classmethod
+    def hint(cls, unknown_key: object) -> str:
+        return suggest(unknown_key, cls.model_fields)
+
     @model_validator(mode="before")
     @classmethod
     def _respell(cls, given: Any) -> Any:
@@ -75,7 +79,7 @@ class Keys(BaseModel):
         spellings, values = _spellings(cls), {}
         for key, value in pairs:
             if (field := spellings.get(fold(key))) is None:
-                raise _BadKeyError(key, f"unknown key. {suggest(key, cls.model_fields)}")
+                raise _BadKeyError(key, f"unknown key. {cls.hint(key)}")
             if field in values:
                 raise _BadKeyError(key, f"'{field}' is given twice. Keep one.")
             values[field] = value

@@ -1,11 +1,21 @@
 """Every key that a model, an agent, its memory and its tools accept."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, SecretStr, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    StringConstraints,
+    model_validator,
+)
 
-from coldagent.config.keys import Keys, one_of
+from coldagent.config.keys import Keys, fold, one_of
 
 T = TypeVar("T")
 
@@ -23,27 +33,37 @@ def _as_list(value: object) -> object:
 def _as_section(value: object) -> object:
     if isinstance(value, str):  # from the environment or `${VAR}`
         value = {"true": True, "false": False}.get(value.lower(), value)
+    if not isinstance(value, bool | Mapping | Keys | None):
+        raise ValueError("expected true, false or a dict of keys")
     return {} if value is True else None if value is False else value
 
 
-def _not_a_switch(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number of seconds, not true or false")
-    return value
+def _as_seconds(value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool):
+            return value.total_seconds() if isinstance(value, timedelta) else float(value)
+    raise ValueError("expected a number of seconds")
+
+
+def _checked_url(url: str) -> str:
+    if not re.match(r"https?://[^/\s]", url):
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return url
 
 
 OneOrMany = Annotated[list[T], BeforeValidator(_as_list)]
 Switch = Annotated[T | None, BeforeValidator(_as_section)]
 """A section that `true` turns on with its defaults."""
 Name = Annotated[str, StringConstraints(pattern=r"\S", max_length=256)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+HttpUrl = Annotated[str, AfterValidator(_checked_url)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_as_seconds)]
 
 
 class ModelKeys(Keys):
     provider: Name = "openai"
     model_name: Name | None = None
     api_key: SecretStr | None = None
-    base_url: str | None = Field(default=None, repr=False, pattern=r"^https?://[^/\s]")
+    base_url: HttpUrl | None = Field(default=None, repr=False)
     temperature: float | None = Field(default=None, ge=0, le=2)
     max_tokens: int | None = Field(default=None, ge=1)
     timeout: Seconds | None = None
@@ -134,6 +154,13 @@ class AgentKeys(Keys):
     retriever: Any = Field(default=None, repr=False)
     streaming_handler: Any = None
 
+    @classmethod
+    def hint(cls, unknown_key: object) -> str:
+        for key, section in ("chat_memory", MemoryKeys), ("chat_model", ModelKeys):
+            if fold(unknown_key) in map(fold, section.model_fields):
+                return f"It belongs inside {key}."
+        return super().hint(unknown_key)
+
 
 class MethodKeys(Keys):
     method: Name
@@ -171,7 +198,7 @@ class TransportKeys(Keys):
     args: list[str] = Field(default=[], repr=False)
     env: dict[str, str] = Field(default={}, repr=False)
     cwd: str | None = None
-    url: str | None = Field(default=None, repr=False, pattern=r"^https?://[^/\s]")
+    url: HttpUrl | None = Field(default=None, repr=False)
     headers: dict[str, str] = Field(default={}, repr=False)
 
     model_config = Keys.model_config | {"coerce_numbers_to_str": True}

@@ -21,14 +21,13 @@ from coldagent.config.keys import Keys, describe, fold
 from coldagent.errors import ConfigError
 
 DOTENV, SETTINGS_FILE = Path(".env"), Path("coldagent.toml")
-_PREFIX = "coldagent_"
 
 
 class Settings(BaseSettings):
     """From arguments, then the environment, then `.env`, then `coldagent.toml`."""
 
     model_config = SettingsConfigDict(
-        env_prefix=_PREFIX, env_nested_delimiter="__", hide_input_in_errors=True
+        env_prefix="coldagent_", env_nested_delimiter="__", hide_input_in_errors=True
     )
 
     model: dict[str, Any] = Field(default={}, repr=False)
@@ -64,8 +63,9 @@ class Settings(BaseSettings):
         return tuple(InitSettingsSource(cls, _folded(*source)) for source in sources.items())
 
 
-def dotenv_variables() -> dict[str, str]:
-    variables = dotenv_values(stream=StringIO(read_text(DOTENV))) if DOTENV.is_file() else {}
+def dotenv_variables(folder: Path = Path()) -> dict[str, str]:
+    file = folder / DOTENV
+    variables = dotenv_values(stream=StringIO(read_text(file))) if file.is_file() else {}
     return {name: value for name, value in variables.items() if value is not None}
 
 

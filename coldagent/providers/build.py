@@ -75,7 +75,10 @@ def _build_known(
     for key, value in options.items():
         ours = arguments.get(key)
         arguments[key] = {**ours, **value} if isinstance(ours, dict) else value
-    model_class = getattr(require(provider.module, provider.extra), provider.class_name)
+    try:
+        model_class = getattr(require(provider.module, provider.extra), provider.class_name)
+    except ConfigError as error:
+        raise ConfigError(f"provider: {error}") from error.__cause__
     model: BaseChatModel = model_class(**arguments)
     if name in ("openai", "azure_openai"):
         _finish_openai(model, name, given)

@@ -2,7 +2,7 @@
 
 from coldagent.testing.scripted import ScriptedChatModel, tool_call
 
-__all__ = ["ScriptedChatModel", "StoreContract", "tool_call"]
+__all__ = ["ScriptedChatModel", "tool_call"]
 
 
 def __getattr__(name: str) -> object:

@@ -94,6 +94,8 @@ def _from_function(
     name = name or function.__name__
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise ConfigError(f"{path}: '{name}' is not a name that providers accept for a tool.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(f"{path}: {name} is a generator. A tool must return its result.")
     for parameter in inspect.signature(function).parameters.values():
         if parameter.name in _RESERVED and not re.search("Runnable|Callback", str(parameter)):
             raise ConfigError(

@@ -25,7 +25,11 @@ with warnings.catch_warnings():
 
 class Server:
     def __init__(self, name: str, transport: TransportKeys, keys: MCPKeys, folder: Path) -> None:
-        self._label = name or transport.command or without_secrets(transport.url or "")
+        # Other arguments may be secrets.
+        scripts = [word for word in transport.args[:1] if word.endswith((".py", ".js"))]
+        self._label = name or " ".join(
+            [transport.command or without_secrets(transport.url or ""), *scripts]
+        )
         self._transport = transport
         self._keys = keys
         self._folder = folder.resolve()

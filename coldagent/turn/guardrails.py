@@ -44,7 +44,7 @@ class Guardrails:
                 raise GuardrailError(
                     f"{name} raised {type(error).__name__}, so the text was blocked."
                 ) from error
-            verdict = _Verdict.parse(returned, path=f"The result of {name}", error=GuardrailError)
+            verdict = _Verdict.parse(returned, path=name, error=GuardrailError)
             if verdict.result == "successWith":
                 if not (text := well_formed(verdict.reprompt_message or "")).strip():
                     raise GuardrailError(f"{name} returned successWith but no repromptMessage.")
