@@ -39,10 +39,13 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-def chat_openai(setup):
+def chat_openai(contender):
     from langchain_openai import ChatOpenAI
 
-    return ChatOpenAI(model=MODEL, base_url=setup.url, api_key="none", stream_usage=True)
+    model = ChatOpenAI(model=MODEL, base_url=contender.setup.url, api_key="none", stream_usage=True)
+    # Otherwise the collector would close its connections in the middle of a later row.
+    contender.closers.append(model.root_async_client.close)
+    return model
 
 
 def past(setup, turns):
@@ -115,7 +118,7 @@ class Bare(RunnableContender):
         from langchain_core.messages import HumanMessage, SystemMessage
         from langchain_core.tools import tool
 
-        self.runnable, self.tool = chat_openai(self.setup), None
+        self.runnable, self.tool = chat_openai(self), None
         history = past(self.setup, self.setup.window // 2)
         self.prompt = [SystemMessage(PERSONA), *history, HumanMessage(self.question)]
         if self.setup.tools == "mcp":
@@ -198,7 +201,7 @@ class Stock(RunnableContender):
     name = "stock"
 
     def connect(self):
-        self.model = chat_openai(self.setup)
+        self.model = chat_openai(self)
 
     def build(self):
         from langchain_community.chat_message_histories import RedisChatMessageHistory
@@ -237,7 +240,7 @@ class CreateAgent(RunnableContender):
     def connect(self):
         from langgraph.checkpoint.memory import InMemorySaver
 
-        self.model, self.saver = chat_openai(self.setup), InMemorySaver()
+        self.model, self.saver = chat_openai(self), InMemorySaver()
         self.tools = [add] if self.setup.tools else []
         if self.setup.tools == "mcp":
             self.tools, close = mcp_tools(self.setup)
@@ -354,6 +357,7 @@ class PydanticAi(Contender):
         from pydantic_ai.providers.openai import OpenAIProvider
 
         provider = OpenAIProvider(base_url=self.setup.url, api_key="none")
+        self.closers.append(provider.client.close)
         self.model, self.histories, self.toolsets = (
             OpenAIChatModel(MODEL, provider=provider),
             {},

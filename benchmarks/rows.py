@@ -128,6 +128,7 @@ def rows(stores):
         Row("agent built per request", one_by_one(lambda c, user: (c.build(), c.chat(user)))),
         Row("cold start", cold_start, turns=1, rounds=7),
         memory("in process", persistent_store=None),
+        Row("in process, `achat`", awaited(achat), setup={"memory": {"persistent_store": None}}),
         *(memory(name, persistent_store=url) for name, url in stores.items()),
         memory("encrypted", encryption_key=KEY),
         memory("`keep_messages` 1,000", keep_messages=1000),

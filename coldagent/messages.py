@@ -27,6 +27,23 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def repaired(value: Any) -> Any:
+    """A copy in which every text is well formed."""
+    if isinstance(value, str):
+        return well_formed(value)
+    if isinstance(value, dict):
+        return {repaired(key): repaired(item) for key, item in value.items()}
+    return [repaired(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def sendable(message: M) -> M:
+    calls = vars(message).get("tool_calls")
+    if not calls and isinstance(message.content, str) and message.content.isascii():
+        return message
+    fields = {"content": message.content, **({"tool_calls": calls} if calls else {})}
+    return message.model_copy(update=repaired(fields))
+
+
 def text_of(message: BaseMessage) -> str:
     return message.content if isinstance(message.content, str) else str(message.text)
 

@@ -17,7 +17,7 @@ from langchain_core.prompt_values import PromptValue
 
 from coldagent.config.keys import Keys, suggest
 from coldagent.errors import MessageTooLargeError, RequestError
-from coldagent.messages import M, blocks_of, is_text, text_of, well_formed, with_content
+from coldagent.messages import blocks_of, is_text, sendable, text_of, well_formed
 
 MAX_REQUEST_CHARACTERS = 16_000_000
 MAX_ID_CHARACTERS = 256
@@ -153,17 +153,3 @@ def _characters(value: object, levels: int) -> int:
         raise RequestError(f"The content is nested more than {MAX_NESTING} levels deep.")
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     return sum(_characters(part, levels - 1) for part in parts)
-
-
-def sendable(message: M) -> M:
-    if isinstance(message.content, str) and message.content.isascii():
-        return message
-    return with_content(message, _repaired(message.content))
-
-
-def _repaired(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _repaired(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_repaired(item) for item in value]
-    return well_formed(value) if isinstance(value, str) else value

@@ -14,6 +14,7 @@ from coldagent import Agent, ChatModel, ConfigError, MessageTooLargeError, Reque
 from coldagent.stores.in_process import InProcessStore
 from coldagent.testing import ScriptedChatModel
 from tests.support.helpers import KEY, run_python, scripted, stored, texts
+from tests.support.provider import Reply
 
 
 def test_the_public_names():
@@ -203,6 +204,20 @@ def test_a_lone_surrogate_does_not_poison_the_conversation(provider, redis_url):
     agent.chat("broken \ud800 but whole 🧠", "\udc00")
     agent.chat("again", "\udc00")
     assert stored(agent, "\udc00")[:2] == ["broken \ufffd but whole 🧠", "half \ufffd"]
+
+
+def test_a_lone_surrogate_in_a_tool_call_or_a_preference(provider):
+    def echo(text: str) -> str:
+        return text
+
+    agent = Agent(chat_model=provider.config(), chat_memory={"max_tokens": 999}, tools=[echo])
+    agent.preferences.update("ada", {"\ud800": "\ud800"})
+    provider.script(Reply(calls=[("echo", {"text": "\ud800"})]), "ok")
+    agent.chat("go", "ada")
+    assert (stored(agent, "ada")[2], agent.preferences.get("ada")) == (
+        "\ufffd",
+        {"\ufffd": "\ufffd"},
+    )
 
 
 def test_a_picture_is_stored_and_replayed(provider, redis_url):

@@ -8,7 +8,8 @@ from langchain_core.messages import BaseMessage
 from coldagent import display
 from coldagent.flow import Flow, arun, run
 from coldagent.memory.conversation import Conversation
-from coldagent.request import as_messages, check_size, sendable
+from coldagent.messages import sendable
+from coldagent.request import as_messages, check_size
 
 
 class History(BaseChatMessageHistory):

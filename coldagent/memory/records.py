@@ -8,7 +8,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dic
 
 from coldagent.memory.cache import ConversationCache
 from coldagent.memory.turns import Turn
-from coldagent.request import sendable
+from coldagent.messages import sendable
 from coldagent.runtime import PerProcess
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import Address, opens_turn

@@ -14,26 +14,19 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import SecretStr
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 
 from coldagent.errors import ConfigError, StoreError
-from coldagent.messages import well_formed
+from coldagent.messages import repaired
 from coldagent.runtime import require
 from coldagent.stores.contract import mark_of
 
 FORMAT = 1
 _KEY_BYTES, _NONCE_BYTES = 32, 12
 _SET_THE_KEY = "Add the key that it was written with to encryption_key"
-
-_to_json = json.JSONEncoder(
-    ensure_ascii=False,
-    separators=(",", ":"),
-    default=partial(to_jsonable_python, bytes_mode="base64", serialize_unknown=True),
-).encode
 
 
 def new_id() -> str:
@@ -62,7 +55,7 @@ class Codec:
     ) -> bytes:
         """`place` is authenticated: a sealed record moved anywhere else does not open."""
         mark = f'{{"v":{FORMAT},"{kind}":"{id_}"'.encode()
-        plain = well_formed(_to_json(body)).encode()
+        plain = to_json(repaired(body), bytes_mode="base64", serialize_unknown=True)
         if not self._ciphers:
             return b"%b,%b" % (mark, plain[1:])
         nonce = os.urandom(_NONCE_BYTES)

@@ -11,8 +11,7 @@ from pydantic import ValidationError
 
 from coldagent.config.keys import describe
 from coldagent.errors import ToolError
-from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, text_of, with_text
-from coldagent.request import sendable
+from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, sendable, text_of, with_text
 
 MAX_RESULT_CHARACTERS = 200_000
 _MEDIA_SOURCES = {"base64", "file_id", "image_url", "source", "source_type"}

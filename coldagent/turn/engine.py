@@ -12,8 +12,8 @@ from langchain_core.messages.ai import add_usage
 from coldagent.errors import RequestError, StoreError, ToolError
 from coldagent.flow import Flow, either
 from coldagent.memory.conversation import Conversation, Saving
-from coldagent.messages import call_ids, for_storage, text_of, with_call_ids, with_text
-from coldagent.request import Request, sendable
+from coldagent.messages import call_ids, for_storage, sendable, text_of, with_call_ids, with_text
+from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
 from coldagent.tools.delegate import with_caller
 from coldagent.turn.guardrails import Rejection
