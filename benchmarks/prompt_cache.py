@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 import time
+import uuid
 from itertools import accumulate
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from benchmarks.report import table
 from coldagent import Agent
 
 CACHED_PRICE = 0.1
-WARM_UP, TURNS = 21, 66
+WARM_UP, TURNS = 21, 33  # until the first cut, then three whole cycles
 WINDOWS = {
     "sliding, 20 messages": {"max_messages": 20},
     "40 messages, evict_to 20": {"max_messages": 40, "evict_to": 20},
@@ -26,7 +27,9 @@ WINDOWS = {
 
 def replay(texts, base_url, memory):
     model = {"model_name": "any", "base_url": base_url, "temperature": 0, "max_tokens": 40}
-    agent = Agent(chat_model=model, chat_memory=memory, system_message="You are a good friend.")
+    # A new first line each time, or the server would answer from its cache of an earlier run.
+    persona = f"Chat {uuid.uuid4().hex[:8]}. You are a good friend."
+    agent = Agent(chat_model=model, chat_memory=memory, system_message=persona)
     turns = []
     for text in texts:
         started, stream = time.perf_counter(), agent.chat_stream(text)

@@ -84,14 +84,14 @@ class Agent(Runnable[RequestLike, AIMessage]):
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
     ) -> ChatResponse:
         """One turn. It is stored whole before this returns, or not at all."""
-        return flow.run(self._turn(request, user_id, conversation).run(None, streaming=False))
+        turn = self._turn(request, user_id, conversation)
+        return flow.run(turn.run(None, streaming=False))
 
     async def achat(
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
     ) -> ChatResponse:
-        return await flow.arun(
-            self._turn(request, user_id, conversation).run(None, streaming=False)
-        )
+        turn = self._turn(request, user_id, conversation)
+        return await flow.arun(turn.run(None, streaming=False))
 
     def chat_stream(
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
@@ -200,6 +200,6 @@ class Agent(Runnable[RequestLike, AIMessage]):
 
 
 def _model(given: object, context: Context, path: str) -> Runnable[Any, AIMessage]:
-    return (
-        given.runnable if isinstance(given, ChatModel) else resolve_model(given, {}, context, path)
-    )
+    if isinstance(given, ChatModel):
+        return given.runnable
+    return resolve_model(given, {}, context, path)

@@ -1,11 +1,8 @@
 """From validated keys to a LangChain chat model."""
 
-import logging
 import os
 import re
 import warnings
-from functools import cache
-from math import ceil
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -14,16 +11,14 @@ from pydantic import ValidationError
 from coldagent.config.keys import describe, fold, suggest
 from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
-from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL, PROVIDERS, SYNONYMS, Provider
+from coldagent.providers import quirks
+from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL, PROVIDERS, SYNONYMS, Provider, refuse
 from coldagent.providers.dialect import Dialect
 from coldagent.runtime import require
 
 _NOT_ARGUMENTS = {"provider", "model_name", "options", "response_format"}
-_NOT_IN_RESPONSES_API = {"stop", "seed", "presence_penalty", "frequency_penalty"}
-_OPENAI_REASONING_MODEL = re.compile(r"(o\d|gpt-([5-9]|\d\d+(?!-turbo)))")
 _CREDENTIAL_OPTIONS = re.compile("api_key|token_provider|ad_token|auth_token|credentials|vertexai")
 _NAMES = {fold(name): SYNONYMS.get(name, name) for name in [*PROVIDERS, *SYNONYMS]}
-logger = logging.getLogger("coldagent")
 
 
 def build_model(keys: ModelKeys, path: str) -> BaseChatModel:
@@ -61,11 +56,14 @@ def _build_known(
     name: str, model_name: str, given: dict[str, Any], options: dict[str, Any]
 ) -> BaseChatModel:
     provider = PROVIDERS[name]
-    _refuse(name, given.keys() - provider.arguments.keys())
+    refuse(name, given.keys() - provider.arguments.keys())
     _settle_key(name, provider, given, options)
     if provider.counts_first_attempt and "max_retries" in given:
         given["max_retries"] += 1
-    arguments: dict[str, Any] = {"model": model_name, **_adjusted(name, model_name, given, options)}
+    arguments: dict[str, Any] = {
+        "model": model_name,
+        **quirks.prepare(name, model_name, given, options),
+    }
     for key, value in given.items():
         *parents, last = provider.arguments[key].split(".")
         target = arguments
@@ -80,10 +78,7 @@ def _build_known(
     except ConfigError as error:
         raise ConfigError(f"provider: {error}") from error.__cause__
     model: BaseChatModel = model_class(**arguments)
-    if name in ("openai", "azure_openai"):
-        _finish_openai(model, name, given)
-    elif name == "gemini":
-        _prefer_httpx(model)
+    quirks.finish(model, name, given)
     return model
 
 
@@ -100,61 +95,6 @@ def _settle_key(
         raise ConfigError(
             f"api_key: {name} needs one. Pass api_key, or set {provider.key_variables[0]}."
         )
-
-
-def _adjusted(
-    name: str, model_name: str, given: dict[str, Any], options: dict[str, Any]
-) -> dict[str, Any]:
-    """Put `given` in the form that the provider's class needs, and return further arguments."""
-    if name == "ollama":
-        if "api_key" in given:
-            given["api_key"] = f"Bearer {given['api_key']}"
-        if given.get("reasoning_effort") == "none":
-            given["reasoning_effort"] = False
-    elif name == "mistral" and "timeout" in given:
-        given["timeout"] = ceil(given["timeout"])
-    elif name == "azure_openai":
-        needs = ("base_url", "AZURE_OPENAI_ENDPOINT"), ("version", "OPENAI_API_VERSION")
-        for key, variable in needs:
-            if not (
-                key in given or PROVIDERS[name].arguments[key] in options or os.getenv(variable)
-            ):
-                raise ConfigError(f"{key}: Azure needs one. Pass {key}, or set {variable}.")
-        return {"azure_deployment": model_name, **_WHOLE_STREAMS}
-    return _WHOLE_STREAMS if name == "openai" else {}
-
-
-# With a base_url LangChain asks for no usage, and takes a stream that broke off for a whole reply.
-_WHOLE_STREAMS = {"stream_usage": True, "require_finish_signal": True}
-
-
-def _finish_openai(model: Any, name: str, given: dict[str, Any]) -> None:
-    if Dialect(model).uses_responses_api():
-        _refuse("OpenAI's Responses API", given.keys() & _NOT_IN_RESPONSES_API)
-    elif (
-        name == "openai"
-        and model.max_tokens
-        and (model.openai_api_base or os.getenv("OPENAI_BASE_URL"))
-        and not _OPENAI_REASONING_MODEL.match(model.model_name)
-    ):
-        # LangChain sends max_completion_tokens, which some compatible servers ignore.
-        model.extra_body = {"max_tokens": model.max_tokens, **(model.extra_body or {})}
-        model.max_tokens = None
-    if "temperature" in given and model.temperature is None:
-        _log_dropped_temperature(model.model_name)
-
-
-def _prefer_httpx(gemini: Any) -> None:
-    """Left alone, its client warns and leaves a connection open on every event loop."""
-    client = gemini.client._api_client
-    client._http_options.httpx_async_client = client._async_httpx_client
-    if client._async_httpx_client:
-        client._async_httpx_client._per_loop = False  # `isolate_connections` does this, and closes
-
-
-@cache
-def _log_dropped_temperature(model_name: str) -> None:
-    logger.warning("%s takes no temperature, so it is not sent.", model_name)
 
 
 def _build_other(
@@ -178,10 +118,5 @@ def _build_other(
         raise ConfigError(f"provider: {error}") from error
     fields = type(model).model_fields
     accepted = {name for key, field in fields.items() for name in (key, field.alias)}
-    _refuse(provider, given.keys() - accepted)
+    refuse(provider, given.keys() - accepted)
     return model
-
-
-def _refuse(provider: str, keys: set[str]) -> None:
-    if keys:
-        raise ConfigError(f"{min(keys)}: {provider} cannot take this key. Leave it out.")

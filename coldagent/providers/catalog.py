@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from coldagent.errors import ConfigError
+
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -80,3 +82,8 @@ PROVIDERS = {
     ),
 }
 SYNONYMS = {"azure": "azure_openai", "google_genai": "gemini", "mistralai": "mistral"}
+
+
+def refuse(provider: str, keys: set[str]) -> None:
+    if keys:
+        raise ConfigError(f"{min(keys)}: {provider} cannot take this key. Leave it out.")

@@ -1,0 +1,77 @@
+"""Where a provider's LangChain class needs more than its keys renamed."""
+
+import logging
+import os
+import re
+from functools import cache
+from math import ceil
+from typing import Any
+
+from coldagent.errors import ConfigError
+from coldagent.providers.catalog import PROVIDERS, refuse
+from coldagent.providers.dialect import Dialect
+
+# With a base_url LangChain asks for no usage, and takes a stream that broke off for a whole reply.
+_WHOLE_STREAMS = {"stream_usage": True, "require_finish_signal": True}
+_NOT_IN_RESPONSES_API = {"stop", "seed", "presence_penalty", "frequency_penalty"}
+_OPENAI_REASONING_MODEL = re.compile(r"(o\d|gpt-([5-9]|\d\d+(?!-turbo)))")
+logger = logging.getLogger("coldagent")
+
+
+def prepare(
+    name: str, model_name: str, given: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    """Put `given` in the form that the provider's class needs, and return further arguments."""
+    if name == "ollama":
+        if "api_key" in given:
+            given["api_key"] = f"Bearer {given['api_key']}"
+        if given.get("reasoning_effort") == "none":
+            given["reasoning_effort"] = False
+    elif name == "mistral" and "timeout" in given:
+        given["timeout"] = ceil(given["timeout"])
+    elif name == "azure_openai":
+        needs = ("base_url", "AZURE_OPENAI_ENDPOINT"), ("version", "OPENAI_API_VERSION")
+        for key, variable in needs:
+            if not (
+                key in given or PROVIDERS[name].arguments[key] in options or os.getenv(variable)
+            ):
+                raise ConfigError(f"{key}: Azure needs one. Pass {key}, or set {variable}.")
+        return {"azure_deployment": model_name, **_WHOLE_STREAMS}
+    return _WHOLE_STREAMS if name == "openai" else {}
+
+
+def finish(model: Any, name: str, given: dict[str, Any]) -> None:
+    """Correct what the class could not be told through its arguments."""
+    if name in ("openai", "azure_openai"):
+        _finish_openai(model, name, given)
+    elif name == "gemini":
+        _prefer_httpx(model)
+
+
+def _finish_openai(model: Any, name: str, given: dict[str, Any]) -> None:
+    if Dialect(model).uses_responses_api():
+        refuse("OpenAI's Responses API", given.keys() & _NOT_IN_RESPONSES_API)
+    elif (
+        name == "openai"
+        and model.max_tokens
+        and (model.openai_api_base or os.getenv("OPENAI_BASE_URL"))
+        and not _OPENAI_REASONING_MODEL.match(model.model_name)
+    ):
+        # LangChain sends max_completion_tokens, which some compatible servers ignore.
+        model.extra_body = {"max_tokens": model.max_tokens, **(model.extra_body or {})}
+        model.max_tokens = None
+    if "temperature" in given and model.temperature is None:
+        _log_dropped_temperature(model.model_name)
+
+
+def _prefer_httpx(gemini: Any) -> None:
+    """Left alone, its client warns and leaves a connection open on every event loop."""
+    client = gemini.client._api_client
+    client._http_options.httpx_async_client = client._async_httpx_client
+    if client._async_httpx_client:
+        client._async_httpx_client._per_loop = False  # `isolate_connections` does this, and closes
+
+
+@cache
+def _log_dropped_temperature(model_name: str) -> None:
+    logger.warning("%s takes no temperature, so it is not sent.", model_name)
