@@ -180,7 +180,7 @@ class SQLiteStore(Store):
             self.path.touch(0o600)
             self.path.chmod(0o600)  # SQLite gives its log files the same mode
         connection = sqlite3.connect(
-            self.path, TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
+            self.path, timeout=TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
         )
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while not self._connection:
