@@ -57,17 +57,16 @@ def blocks_of(message: BaseMessage) -> list[Block]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def call_ids(message: BaseMessage) -> list[str | None]:
-    """The ids of the tool calls that a message makes, parsable or not."""
+def calls_of(message: BaseMessage) -> list[Any]:
+    """The tool calls that a message makes, parsable or not."""
     if not isinstance(message, AIMessage):
         return []
-    return [c["id"] for c in message.tool_calls] + [c["id"] for c in message.invalid_tool_calls]
+    return [*message.tool_calls, *message.invalid_tool_calls]
 
 
 def with_call_ids(reply: AIMessage) -> AIMessage:
     """Some compatible servers give a tool call no id, and its result must name one."""
-    calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
-    for call in calls:
+    for call in calls_of(reply):
         call["id"] = call["id"] or f"call_{os.urandom(8).hex()}"
     return reply
 

@@ -4,12 +4,11 @@ import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import ceil
-from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage, HumanMessage
 
 from coldagent.errors import ConfigError
-from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, blocks_of, well_formed
+from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, blocks_of, calls_of, well_formed
 
 MEDIA_TOKENS = 1600
 _PER_MESSAGE = 4  # OpenAI's framing: three tokens, and one for the role
@@ -102,8 +101,7 @@ def _collect(message: BaseMessage, texts: list[str]) -> int:
     if message.name:
         texts.append(message.name)
         tokens += 1
-    if isinstance(message, AIMessage):
-        calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
+    if calls := calls_of(message):
         texts += [as_json([call["name"], call["args"]]) for call in calls]
         tokens += _PER_TOOL_CALL * len(calls)
     return tokens

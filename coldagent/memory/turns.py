@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
 from coldagent.memory.tokens import TokenCounter
-from coldagent.messages import call_ids, text_of, without_reasoning
+from coldagent.messages import calls_of, text_of, without_reasoning
 
 _SPEAKERS = {"human": "User", "ai": "Assistant", "tool": "Tool"}
 
@@ -18,7 +18,7 @@ class Turn:
         self.messages = messages
         self.window_from = window_from
         """With `evict_to`: the id of the oldest turn in the window once this one was stored."""
-        self.sent = _sendable(messages)
+        self.sent = _replayable(messages)
         self._tokens: dict[object, int] = {}
         self._quoted: str | None = None
 
@@ -56,12 +56,12 @@ def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
     return groups
 
 
-def _sendable(messages: list[BaseMessage]) -> list[BaseMessage]:
+def _replayable(messages: list[BaseMessage]) -> list[BaseMessage]:
     """The messages as every provider accepts them, even if an app loaded an irregular turn."""
     messages = [without_reasoning(message) for message in messages if message.type != "system"]
     if messages and not _calls_are_answered(messages):
         messages = _without_tool_steps(messages)
-    messages = [m for m in messages if m.content or call_ids(m) or m.type == "tool"]
+    messages = [m for m in messages if m.content or calls_of(m) or m.type == "tool"]
     return messages if messages and messages[0].type == "human" else []
 
 
@@ -75,9 +75,9 @@ def _calls_are_answered(messages: list[BaseMessage]) -> bool:
         elif waiting:
             return False
         else:
-            waiting = call_ids(message)
+            waiting = [call["id"] for call in calls_of(message)]
     return not waiting and not isinstance(messages[-1], ToolMessage)
 
 
 def _without_tool_steps(messages: list[BaseMessage]) -> list[BaseMessage]:
-    return [m for m in messages if isinstance(m, HumanMessage | AIMessage) and not call_ids(m)]
+    return [m for m in messages if isinstance(m, HumanMessage | AIMessage) and not calls_of(m)]

@@ -14,6 +14,8 @@ from coldagent.errors import ToolError
 from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, sendable, text_of, with_text
 
 MAX_RESULT_CHARACTERS = 200_000
+_TEXT_BLOCK_KEYS = {"type", "text", "id", "annotations", "extras"}
+_URL_BLOCK_KEYS = {"type", "url", "mime_type", "id", "extras"}
 _MEDIA_SOURCES = {"base64", "file_id", "image_url", "source", "source_type"}
 logger = logging.getLogger("coldagent")
 
@@ -56,12 +58,6 @@ def _is_block(item: object) -> bool:
     if not isinstance(item, dict):
         return False
     if item.get("type") == "text":
-        return isinstance(item.get("text"), str) and item.keys() <= {
-            "type",
-            "text",
-            "id",
-            "annotations",
-            "extras",
-        }
-    by_url = "url" in item and item.keys() <= {"type", "url", "mime_type", "id", "extras"}
+        return isinstance(item.get("text"), str) and item.keys() <= _TEXT_BLOCK_KEYS
+    by_url = "url" in item and item.keys() <= _URL_BLOCK_KEYS
     return item.get("type") in MEDIA_BLOCKS and (by_url or not _MEDIA_SOURCES.isdisjoint(item))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from coldagent.config.keys import suggest
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow, call, either, parallel, resolved
-from coldagent.messages import text_of
+from coldagent.messages import calls_of, text_of
 from coldagent.request import Caller
 from coldagent.response import ToolExecution
 from coldagent.tools.collect import Collection
@@ -46,7 +46,7 @@ class Toolbox:
         self, reply: AIMessage, caller: Caller, config: RunnableConfig, log: list[ToolExecution]
     ) -> Flow[list[ToolMessage]]:
         """A result for each call in `reply`. `log` gets each finished call, even if interrupted."""
-        calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
+        calls = calls_of(reply)
         refusals = []
         for asked in calls:  # one at a time, as an approval may be a question to a person
             refusals.append((yield from self._refusal(asked, caller)))

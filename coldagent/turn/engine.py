@@ -12,7 +12,7 @@ from langchain_core.messages.ai import add_usage
 from coldagent.errors import RequestError, StoreError, ToolError
 from coldagent.flow import Flow, either
 from coldagent.memory.conversation import Conversation, Saving
-from coldagent.messages import call_ids, for_storage, sendable, text_of, with_call_ids, with_text
+from coldagent.messages import calls_of, for_storage, sendable, text_of, with_call_ids, with_text
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
 from coldagent.tools.delegate import with_caller
@@ -142,7 +142,7 @@ class RunningTurn:
     ) -> Flow[AIMessage]:
         """Answer the model's tool calls until it replies in words."""
         parts, caller = self._parts, self._conversation.caller
-        while call_ids(reply := (yield from ask_model(config))) and parts.toolbox:
+        while calls_of(reply := (yield from ask_model(config))) and parts.toolbox:
             if ran_out_of_tokens(reply):  # the last call's arguments may be cut short
                 raise empty_reply(reply)
             if self._rounds == parts.max_tool_rounds:
@@ -182,7 +182,7 @@ class RunningTurn:
         if self._conversation.policy.remembers:
             steps = prompt.turn_so_far()
             if self._parts.output_guardrails:  # they have not seen what was said around tool calls
-                steps = [with_text(step, "") if call_ids(step) else step for step in steps]
+                steps = [with_text(step, "") if calls_of(step) else step for step in steps]
             messages = [for_storage(message) for message in (*steps, answer.message)]
             saving = Saving(prompt.view, prompt.start, prompt.next_room(), self._replies)
             try:
