@@ -15,7 +15,7 @@ from coldagent.chat_model import ChatModel
 from coldagent.config.arguments import AgentArguments
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
-from coldagent.errors import ConfigError
+from coldagent.errors import ConfigError, RequestError
 from coldagent.memory.controls import Memory
 from coldagent.memory.conversation import Conversation
 from coldagent.memory.policy import Policy
@@ -140,22 +140,22 @@ class Agent(Runnable[RequestLike, AIMessage]):
     def invoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
-        return self.runnable.invoke(input, config, **kwargs)
+        return self.runnable.invoke(input, _checked(config), **kwargs)
 
     async def ainvoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
-        return await self.runnable.ainvoke(input, config, **kwargs)
+        return await self.runnable.ainvoke(input, _checked(config), **kwargs)
 
     def stream(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessage]:
-        return self.runnable.stream(input, config, **kwargs)
+        return self.runnable.stream(input, _checked(config), **kwargs)
 
     def astream(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[AIMessage]:
-        return self.runnable.astream(input, config, **kwargs)
+        return self.runnable.astream(input, _checked(config), **kwargs)
 
     def as_tool(  # type: ignore[override]
         self, *, name: str | None = None, description: str | None = None
@@ -197,6 +197,15 @@ class Agent(Runnable[RequestLike, AIMessage]):
     def _caller_in(self, config: RunnableConfig | None) -> Conversation:
         given = ensure_config(config)["configurable"]
         return Conversation(self._policy, given.get("session_id"), given.get("conversation_id"))
+
+
+def _checked(config: RunnableConfig | None) -> RunnableConfig | None:
+    if isinstance(config, Mapping | None):
+        return config
+    raise RequestError(
+        f"The second argument is LangChain's config, not a {type(config).__name__}. Pass the user "
+        "as {'configurable': {'session_id': user_id}}, or call chat(message, user_id)."
+    )
 
 
 def _model(given: object, context: Context, path: str) -> Runnable[Any, AIMessage]:

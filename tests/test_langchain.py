@@ -44,6 +44,16 @@ def test_the_runnables_behind_the_facades(provider):
         agent.invoke("hi", as_user("ada"), session_id="bob")
 
 
+@pytest.mark.parametrize("memory", [True, None])
+def test_a_user_id_in_place_of_the_config_is_explained(memory):
+    agent, _ = scripted(memory=memory)
+    for call in agent.invoke, agent.stream, agent.astream:
+        with pytest.raises(RequestError, match="config, not a str"):
+            call("hi", "ada")
+    with pytest.raises(RequestError, match="config, not a str"):
+        asyncio.run(agent.ainvoke("hi", "ada"))
+
+
 def test_a_chain_streams_and_stores_only_the_users_words():
     agent, model = scripted()
     chain = PROMPT | agent | StrOutputParser()
