@@ -59,20 +59,25 @@ class SearchIndex:
     def scores(self, turns: Sequence[Turn], query: str) -> Scores:
         """Each turn's BM25 score."""
         keys = [key_of(turn) for turn in turns]
-        with self._lock, self._database:
-            for gone in self._rows.keys() - keys:
-                self._database.execute("DELETE FROM turns WHERE rowid = ?", [self._rows.pop(gone)])
-            for key, turn in zip(keys, turns, strict=True):
-                if key not in self._rows:
-                    row = next(self._next_row), _spaced(words_of(turn))
-                    self._database.execute("INSERT INTO turns (rowid, text) VALUES (?, ?)", row)
-                    self._rows[key] = row[0]
+        with self._lock:
+            self._hold_only(dict(zip(keys, turns, strict=True)))
             found = dict(
                 self._database.execute(
                     "SELECT rowid, -bm25(turns) FROM turns WHERE turns MATCH ?", [_match(query)]
                 )
             )
             return np.array([found.get(self._rows[key], 0) for key in keys], np.float32)
+
+    def _hold_only(self, turns: dict[TurnKey, Turn]) -> None:
+        rows = dict(self._rows)  # an interrupt rolls the table back, so this changes only after it
+        with self._database:
+            for gone in rows.keys() - turns.keys():
+                self._database.execute("DELETE FROM turns WHERE rowid = ?", [rows.pop(gone)])
+            for key in turns.keys() - rows.keys():
+                rows[key] = next(self._next_row)
+                row = rows[key], _spaced(words_of(turns[key]))
+                self._database.execute("INSERT INTO turns (rowid, text) VALUES (?, ?)", row)
+        self._rows = rows
 
 
 def _spaced(text: str) -> str:
