@@ -14,17 +14,17 @@ from langchain_core.runnables import RunnableLambda
 
 from coldagent import Agent
 from coldagent.testing import ScriptedChatModel
-from tests.support.helpers import KEY, exchanges, run_python, scripted, stored, texts
-
-FILLER = [f"Some idle chatter, part {number}." for number in range(60)]
-
-
-def sent(agent, question, *user):
-    return "\n".join(texts(agent.preview(question, *user).messages))
-
-
-def list_facts(prompt):
-    return " ".join(dict.fromkeys(re.findall(r"fact\d+", prompt[-1].text)))
+from tests.support.helpers import (
+    FILLER,
+    KEY,
+    exchanges,
+    list_facts,
+    run_python,
+    scripted,
+    sent,
+    stored,
+    texts,
+)
 
 
 @pytest.mark.parametrize("keep", [{}, {"keep_messages": 500}])

@@ -81,7 +81,7 @@ class Summarizer:
         batch: list[str] = []
         size = 0
         for turn in turns:
-            quote = self.counter.cut(turn.quoted, self.batch_tokens)
+            quote = turn.excerpt(self.counter, self.batch_tokens)
             tokens = self.counter.text(quote)
             if batch and size + tokens > self.batch_tokens:
                 yield batch

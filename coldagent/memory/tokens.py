@@ -68,6 +68,14 @@ class TokenCounter:
             shortened = text[:length] + CUT_MARK
         return shortened
 
+    def cut_evenly(self, texts: Sequence[str], tokens: int) -> list[str]:
+        """The texts, with the longest ones cut alike so that together they fit in `tokens`."""
+        cut = list(texts)
+        for done, at in enumerate(sorted(range(len(cut)), key=lambda at: self.text(texts[at]))):
+            cut[at] = self.cut(texts[at], tokens // (len(cut) - done) - 1)
+            tokens -= self.text(cut[at]) + 1
+        return cut
+
     def _texts(self, texts: list[str]) -> int:
         return _count(texts, self._encoding) if self._encoding else _estimate(texts)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Iterable, Mapping, Sequence
 
     from langchain_core.documents import Document
 
@@ -42,23 +42,27 @@ def fit_passages(
     return [] if start == CUT_MARK else [documents[0].model_copy(update={"page_content": start})]
 
 
-def recalled_note(turns: Sequence[Turn], positions: Iterable[int]) -> str:
-    quotes = "\n".join(turns[position].quoted for position in sorted(positions))
-    return f"<earlier_in_conversation>\n{quotes}</earlier_in_conversation>\n\n" if quotes else ""
+def recalled_note(quotes: Mapping[int, str]) -> str:
+    text = "\n".join(quotes[position] for position in sorted(quotes))
+    return f"<earlier_in_conversation>\n{text}</earlier_in_conversation>\n\n" if text else ""
 
 
 def fit_recalled(
     turns: Sequence[Turn], ranking: Iterable[int], tokens: int, counter: TokenCounter
-) -> list[int]:
-    """The best-ranked positions whose note fits in `tokens`."""
-    kept: list[int] = []
-    left, misfits = tokens, 0
+) -> dict[int, str]:
+    """The quotes of the best-ranked turns whose note fits in `tokens`, by position."""
+    quotes: dict[int, str] = {}
+    left = room = tokens - counter.text(recalled_note({0: "\n"}))
+    misfits = 0
     for position in ranking:
-        if (cost := counter.text(turns[position].quoted)) <= left:
-            kept.append(position)
+        turn = turns[position]
+        # A turn that could never fit gets half, so that it does not crowd out every other.
+        quote = turn.quoted if turn.tokens(counter) <= room else turn.excerpt(counter, room // 2)
+        if (cost := counter.text(quote)) <= left:
+            quotes[position] = quote
             left -= cost
         elif (misfits := misfits + 1) == _MAX_MISFITS:
             break
-    while kept and counter.text(recalled_note(turns, kept)) > tokens:
-        kept.pop()
-    return kept
+    while quotes and counter.text(recalled_note(quotes)) > tokens:
+        quotes.popitem()
+    return quotes

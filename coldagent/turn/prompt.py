@@ -81,6 +81,10 @@ class Prompt:
             yield from self._share_with_recall(policy.recall, room)
         else:
             self._history = self._select(room)
+            if policy.summarizer and self._window.by_tokens:
+                # The latest turn is summarised only once another follows it, so that undo works.
+                quotes = fit_recalled(self.view.turns, self._left_out(), room - 1, self._counter)
+                self.add_note(recalled_note(quotes))
         if not policy.summarizer:
             self.start = self._history.start
 
@@ -88,7 +92,7 @@ class Prompt:
         window, turns, share = self._window, self.view.turns, recall.max_tokens
         slides = window.by_tokens and not window.evict_to
         if window.by_tokens:  # the latest turn comes before any recalled one
-            share = max(0, min(share, room - sum(window.sizes(turns[-1:]))))
+            share = max(0, min(share, room - window.select(turns[-1:], room).size))
         self._history = self._select(room - share if window.by_tokens else room)
         if slides and sum(window.sizes(turns)) <= room:
             self._history = self._select(room)
@@ -96,13 +100,18 @@ class Prompt:
             return
         query = text_of(self._request[-1])
         ranking = yield from recall.rank(self._conversation.address, turns, query)
+        ranking = list(dict.fromkeys(self._left_out() + ranking))
         older = [position for position in ranking if position < self._history.start]
         recalled = fit_recalled(turns, older, share - 1, self._counter)
         if slides:  # the window takes what recall did not need
-            used = self._counter.text(recalled_note(turns, recalled)) + 1
+            used = self._counter.text(recalled_note(recalled)) + 1
             self._history = self._select(room - used)
-            recalled = [position for position in recalled if position < self._history.start]
-        self.add_note(recalled_note(turns, recalled))
+            recalled = {at: recalled[at] for at in recalled if at < self._history.start}
+        self.add_note(recalled_note(recalled))
+
+    def _left_out(self) -> list[int]:
+        """The position of the latest turn, if even that one is not in the window."""
+        return [self._history.start - 1] if self._history.start and not self._history.turns else []
 
     def add_tool_round(self, reply: BaseMessage, results: Sequence[BaseMessage]) -> None:
         self._steps.append(reply)
@@ -183,14 +192,11 @@ class Prompt:
             self._steps = [without_reasoning(step) for step in self._steps]
 
     def _cut_steps(self) -> int:
-        counter, steps = self._counter, self._steps
-        sizes = {at: counter.text(text) for at, text in self._cuttable.items()}
-        bare = [with_text(step, "") if at in sizes else step for at, step in enumerate(steps)]
-        left = self._room - counter.messages(bare)
-        for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
-            text = counter.cut(self._cuttable[at], left // (len(sizes) - done) - 1)
+        counter, steps, cuttable = self._counter, self._steps, self._cuttable
+        bare = [with_text(step, "") if at in cuttable else step for at, step in enumerate(steps)]
+        texts = counter.cut_evenly(list(cuttable.values()), self._room - counter.messages(bare))
+        for at, text in zip(cuttable, texts, strict=True):
             steps[at] = with_text(steps[at], text)
-            left -= counter.text(text) + 1
         if (tokens := counter.messages(steps)) > self._room:
             self._spend(tokens)
         return tokens

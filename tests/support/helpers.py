@@ -1,6 +1,7 @@
 """Shorthand for the tests."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ from coldagent.testing import ScriptedChatModel
 ROOT = Path(__file__).parents[2]
 KEY = "A" * 43 + "="
 OTHER_KEY = "B" * 42 + "A="
+FILLER = [f"Some idle chatter, part {number}." for number in range(60)]
 
 
 def scripted(replies=None, *, memory=True, model_name="scripted", **keys):
@@ -32,6 +34,14 @@ def stored(agent, *ids):
 
 def exchanges(*questions):
     return [m for text in questions for m in (HumanMessage(text), AIMessage(f"re: {text}"))]
+
+
+def sent(agent, question, *user):
+    return "\n".join(texts(agent.preview(question, *user).messages))
+
+
+def list_facts(prompt):
+    return " ".join(dict.fromkeys(re.findall(r"fact\d+", prompt[-1].text)))
 
 
 def environment(**variables):
