@@ -180,6 +180,14 @@ def test_recall_brings_back_the_relevant_turn_word_for_word(limits, fact, questi
     assert fact not in sent(agent, question, "bob")
 
 
+def test_a_long_question_is_searched_by_its_rarest_words():
+    common = " ".join(f"common{number}" for number in range(25))
+    unknown = " ".join(f"unknown{number}" for number in range(25))
+    agent, _ = scripted(memory={"max_messages": 2, "recall": {"share": 0.1}})
+    agent.memory.history().add_messages(exchanges("I keep bees", *FILLER, *[common] * 70))
+    assert "I keep bees" in sent(agent, f"{common} {unknown} bees?")
+
+
 def test_recalled_turns_are_in_order_and_not_stored_again():
     agent, _ = scripted(["ok"], memory={"max_messages": 2, "recall": True})
     agent.memory.history().add_messages(

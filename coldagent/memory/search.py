@@ -16,7 +16,7 @@ from coldagent.messages import text_of
 Scores = NDArray[np.float32]
 TurnKey = tuple[str, int]
 
-MAX_QUERY_TERMS = 64
+MAX_QUERY_TERMS, MAX_SCORED_TERMS = 64, 16
 _CONNECTION_BYTES = 100_000
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, where a space does not end each word.
 _UNSPACED = re.compile(
@@ -61,12 +61,21 @@ class SearchIndex:
         keys = [key_of(turn) for turn in turns]
         with self._lock:
             self._hold_only(dict(zip(keys, turns, strict=True)))
+            any_term = " OR ".join(self._rarest(_terms(query))) or '""'
             found = dict(
                 self._database.execute(
-                    "SELECT rowid, -bm25(turns) FROM turns WHERE turns MATCH ?", [_match(query)]
+                    "SELECT rowid, -bm25(turns) FROM turns WHERE turns MATCH ?", [any_term]
                 )
             )
             return np.array([found.get(self._rows[key], 0) for key in keys], np.float32)
+
+    def _rarest(self, terms: list[str]) -> list[str]:
+        """Common terms take most of BM25's time, and add next to nothing to a score."""
+        if len(terms) <= MAX_SCORED_TERMS:
+            return terms
+        counting = "SELECT count(*) FROM turns WHERE turns MATCH ?"
+        counts = {term: self._database.execute(counting, [term]).fetchone()[0] for term in terms}
+        return sorted(filter(counts.get, terms), key=counts.__getitem__)[:MAX_SCORED_TERMS]
 
     def _hold_only(self, turns: dict[TurnKey, Turn]) -> None:
         rows = dict(self._rows)  # an interrupt rolls the table back, so this changes only after it
@@ -91,9 +100,9 @@ def _spaced(text: str) -> str:
     return text if text.isascii() else _UNSPACED.sub(pairs, text)
 
 
-def _match(query: str) -> str:
-    """Any of the query's words, quoted so that none is read as FTS5 syntax."""
+def _terms(query: str) -> list[str]:
+    """The query's words, quoted so that none is read as FTS5 syntax."""
     terms = list(dict.fromkeys(filter(None, _SEPARATORS.split(_spaced(query.lower())))))
     if len(terms) > MAX_QUERY_TERMS:  # around a long paste, the question is at one end
         terms = terms[: MAX_QUERY_TERMS // 2] + terms[-MAX_QUERY_TERMS // 2 :]
-    return " OR ".join(f'"{term}"' for term in terms) or '""'
+    return [f'"{term}"' for term in terms]

@@ -45,7 +45,8 @@ class Window:
         if (total := sum(sizes)) <= room:
             return Selection(start, candidates, total)
         if max(sizes, default=0) > room:
-            candidates = [self.shrunk(turn, room) for turn in candidates]
+            pairs = zip(candidates, sizes, strict=True)
+            candidates = [turn if size <= room else turn.brief() for turn, size in pairs]
             sizes = self.sizes(candidates)
         totals = [0, *accumulate(reversed(sizes))]
         if deep and self.evict_to and sizes and totals[-1] > room:

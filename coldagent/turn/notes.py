@@ -52,8 +52,8 @@ def fit_recalled(
 ) -> dict[int, str]:
     """The quotes of the best-ranked turns whose note fits in `tokens`, by position."""
     quotes: dict[int, str] = {}
-    left = room = tokens - counter.text(recalled_note({0: "\n"}))
-    misfits = 0
+    room = tokens - counter.text(recalled_note({0: "\n"}))
+    left, misfits = room, 0
     for position in ranking:
         turn = turns[position]
         # A turn that could never fit gets half, so that it does not crowd out every other.

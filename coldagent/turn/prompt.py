@@ -91,11 +91,11 @@ class Prompt:
     def _share_with_recall(self, recall: Recall, room: int) -> Flow[None]:
         window, turns, share = self._window, self.view.turns, recall.max_tokens
         slides = window.by_tokens and not window.evict_to
-        if window.by_tokens:  # the latest turn comes before any recalled one
-            share = max(0, min(share, room - window.select(turns[-1:], room).size))
-        self._history = self._select(room - share if window.by_tokens else room)
         if slides and sum(window.sizes(turns)) <= room:
-            self._history = self._select(room)
+            share = 0
+        elif window.by_tokens:  # the latest turn comes before any recalled one
+            share = min(share, room - window.select(turns[-1:], room).size)
+        self._history = self._select(room - share if window.by_tokens else room)
         if not self._history.start:
             return
         query = text_of(self._request[-1])
