@@ -2,27 +2,21 @@
 
 python -m benchmarks.recall FOLDER [--embeddings MODEL]
 
-FOLDER holds one JSON file per conversation: `messages`, and `questions` that each have a
-`question` and the indices of their `evidence`.
+FOLDER is as benchmarks/conversations.py describes.
 """
 
 import argparse
-import json
 import statistics
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
-from langchain_core.messages import AIMessage, HumanMessage
-
+from benchmarks.conversations import as_messages, load
 from benchmarks.report import table
 from coldagent import Agent
 from coldagent.testing import ScriptedChatModel
 from tests.support import servers
 from tests.support.faults import Forgetful
-
-
-def as_messages(texts):
-    return [(AIMessage if at % 2 else HumanMessage)(text) for at, text in enumerate(texts)]
 
 
 def coverage(conversations, model_name, **memory):
@@ -39,14 +33,19 @@ def coverage(conversations, model_name, **memory):
     return f"{statistics.mean(covered):.1%}"
 
 
-def turn_times(conversations, store, **memory):
+def transcript(conversations, joined):
+    """1,000 messages, in which each answer is `joined` recorded ones."""
+    texts = cycle(text for each in conversations for text in each["messages"])
+    return as_messages(" ".join(islice(texts, joined if at % 2 else 1)) for at in range(1000))
+
+
+def turn_times(conversations, joined, store, **memory):
     """The first turn's and the median turn's milliseconds, with 1,000 messages kept."""
-    texts = [text for each in conversations for text in each["messages"]]
     questions = [asked["question"] for each in conversations for asked in each["questions"]]
     keys = {"max_tokens": 4000, "keep_messages": 1000, "persistent_store": store, **memory}
     with Agent(chat_model=Forgetful(lambda prompt: "I see."), chat_memory=keys) as agent:
         agent.memory.forget()
-        agent.memory.history().add_messages(as_messages((texts * 1000)[:1000]))
+        agent.memory.history().add_messages(transcript(conversations, joined))
         times = []
         for question in questions[:100]:
             started = time.perf_counter()
@@ -60,9 +59,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--embeddings", metavar="MODEL", help="needs sentence-transformers")
     options = parser.parse_args()
-    conversations = [
-        json.loads(file.read_bytes()) for file in sorted(options.folder.glob("*.json"))
-    ]
+    conversations = list(load(options.folder).values())
     modes = {"window": {}, "`recall: true`": {"recall": True}}
     if options.embeddings:
         from langchain_huggingface import HuggingFaceEmbeddings
@@ -77,7 +74,8 @@ def main():
     print(table(["coverage", "exact counts", "estimated counts"], lines))
     with servers.Redis() as redis:
         lines = [
-            [f"{name}, {place}", *turn_times(conversations, store, **memory)]
+            [f"{name}, {place}, {size}", *turn_times(conversations, joined, store, **memory)]
+            for size, joined in (("as recorded", 1), ("long answers", 15))
             for name, memory in modes.items()
             for place, store in (("in process", None), ("Redis", redis.url))
         ]
