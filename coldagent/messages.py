@@ -14,6 +14,10 @@ _REASONING_BLOCKS = {"reasoning", "redacted_thinking", "thinking"}
 _REASONING_KEYS = {"reasoning", "reasoning_content"}
 _DERIVED_KEYS = {"function_call", "parsed", "tool_calls"}
 _REPLAY_METADATA = ("model_provider", "output_version")
+_REFUSALS = {
+    *("content_filter", "refusal"),
+    *("blocklist", "prohibited_content", "recitation", "safety", "spii"),  # Gemini
+}
 MEDIA_BLOCKS = {
     *("audio", "document", "file", "image", "image_url", "media", "video"),
     *("input_audio", "input_file", "input_image"),
@@ -62,6 +66,21 @@ def calls_of(message: BaseMessage) -> list[Any]:
     if not isinstance(message, AIMessage):
         return []
     return [*message.tool_calls, *message.invalid_tool_calls]
+
+
+def finish_reason(reply: AIMessage) -> str | None:
+    metadata = reply.response_metadata
+    keys = "finish_reason", "stop_reason", "done_reason", "status"
+    return next((str(metadata[key]) for key in keys if metadata.get(key)), None)
+
+
+def ran_out_of_tokens(reply: AIMessage) -> bool:
+    return (finish_reason(reply) or "").lower() in ("length", "max_tokens", "incomplete")
+
+
+def was_refused(reply: AIMessage) -> bool:
+    """Whether the model declined, or the provider's filter stopped it."""
+    return (finish_reason(reply) or "").lower() in _REFUSALS
 
 
 def with_call_ids(reply: AIMessage) -> AIMessage:

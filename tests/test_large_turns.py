@@ -42,6 +42,25 @@ def test_a_large_turn_is_recalled_in_part_and_leaves_room_for_others(limits, lar
     assert "User: A blue parcel" in prompt
 
 
+@pytest.mark.parametrize("limits", LIMITS)
+@pytest.mark.parametrize("depth", [0, 7, 20, 33, 100, 2500, 5000])
+@pytest.mark.parametrize(
+    ("filler", "fact", "question"),
+    [
+        ("the terms is ", "The PENALTY is 777. ", "What is the penalty?"),
+        ("双方同意条款。", "罚款是七百。", "罚款是多少？"),
+    ],
+)
+def test_the_passage_of_a_paste_that_matches_is_recalled(limits, depth, filler, fact, question):
+    agent, _ = scripted(memory={**limits, "recall": True}, model_name="gpt-4o")
+    paste = f"Contract: {filler * depth}{fact}{filler * (5000 - depth)}"
+    agent.memory.history().add_messages(
+        [HumanMessage(paste), AIMessage("Read."), *exchanges(*FILLER)]
+    )
+    prompt = sent(agent, question)
+    assert prompt.index("User: Contract:") < prompt.index(fact) < prompt.index("Assistant: Read.")
+
+
 @pytest.mark.parametrize("limits", LIMITS[1:])
 @pytest.mark.parametrize("large_turn", LARGE_TURNS)
 def test_recall_goes_on_right_after_a_large_turn_and_includes_it(limits, large_turn):

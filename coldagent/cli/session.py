@@ -10,8 +10,8 @@ import click
 from coldagent.agent import Agent
 from coldagent.cli.terminal import error_line, print_note, print_reply, print_transcript
 from coldagent.errors import RequestError
+from coldagent.messages import ran_out_of_tokens
 from coldagent.request import UserId
-from coldagent.turn.model_call import ran_out_of_tokens
 
 _HELP = "/new starts a conversation, /undo removes the last turn, /history shows it, /exit leaves."
 

@@ -167,7 +167,7 @@ class Conversation:
         window = self.policy.window
         # A sliding window keeps all that any prompt could hold, whatever this one did.
         room, start = (saving.room, saving.start) if window.evict_to else (window.limit, 0)
-        return min(window.select(turns, room, start).start, len(turns) - 1)
+        return min(window.select(turns, room, start, window.cut_size(room)).start, len(turns) - 1)
 
     def _fold(
         self,

@@ -91,7 +91,7 @@ class Policy:
         tokens = int(keys.share * self._budget)
         if self.window.by_tokens and self.window.evict_to:
             # The history needs room to grow between cuts.
-            tokens = min(tokens, (self._budget - self.window.evict_to) // 2)
+            tokens = min(tokens, max(self._budget // 8, (self._budget - self.window.evict_to) // 2))
         return Recall(embeddings, tokens)
 
     def _summarizer(self, model: Runnable[Any, AIMessage]) -> Summarizer | None:

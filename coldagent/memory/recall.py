@@ -11,11 +11,11 @@ from coldagent.flow import Flow, either, threaded
 from coldagent.memory.cache import ConversationCache
 from coldagent.memory.search import Scores, SearchIndex, key_of, words_of
 from coldagent.memory.turns import Turn
+from coldagent.memory.words import SEARCHED_CHARACTERS
 from coldagent.runtime import PerProcess
 from coldagent.stores.contract import Address
 
 CACHE_BYTES = 128_000_000
-EMBEDDED_CHARACTERS = 2000
 _NEIGHBOUR_WEIGHT = 0.3
 logger = logging.getLogger("coldagent")
 
@@ -29,8 +29,6 @@ class Recall:
 
     def rank(self, address: Address, turns: Sequence[Turn], query: str) -> Flow[list[int]]:
         """The positions of the turns that match at all, best first."""
-        if len(query) > EMBEDDED_CHARACTERS:
-            query = f"{query[: EMBEDDED_CHARACTERS // 2]}\n{query[-EMBEDDED_CHARACTERS // 2 :]}"
         index = _indexes.get().get(address) or SearchIndex()
         scores = _scaled((yield from threaded(index.scores, turns, query)))
         if self.embeddings and query.strip():
@@ -57,7 +55,7 @@ def _similarities(
     model = type(embeddings), *(str(getattr(embeddings, n, "")) for n in _MODEL_ATTRIBUTES)
     known = dict(index.vectors.get(model, {}))
     if missing := [turn for turn in turns if key_of(turn) not in known]:
-        texts = [words_of(turn)[:EMBEDDED_CHARACTERS].strip() or "." for turn in missing]
+        texts = [words_of(turn)[:SEARCHED_CHARACTERS].strip() or "." for turn in missing]
         made = yield from either(embeddings.embed_documents, embeddings.aembed_documents, texts)
         known.update(zip(map(key_of, missing), map(_unit, made), strict=True))
     index.vectors = {model: {key: known[key] for key in map(key_of, turns)}}
@@ -71,7 +69,7 @@ _MODEL_ATTRIBUTES = ("model", "model_name", "model_id", "dimensions", "size")
 
 
 def _unit(vector: Sequence[float]) -> Scores:
-    array = np.array(vector, np.float32)
+    array = np.nan_to_num(np.array(vector, np.float32), posinf=0, neginf=0)
     return array / np.float32(np.linalg.norm(array) or 1)
 
 

@@ -1,6 +1,5 @@
 """One conversation's search index, in this process: SQLite's FTS5, and embedding vectors."""
 
-import re
 import sqlite3
 import threading
 import weakref
@@ -11,20 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coldagent.memory.turns import Turn
+from coldagent.memory.words import searchable, terms_of
 from coldagent.messages import text_of
 
 Scores = NDArray[np.float32]
 TurnKey = tuple[str, int]
 
-MAX_QUERY_TERMS, MAX_SCORED_TERMS = 64, 16
+MAX_SCORED_TERMS = 16
 _CONNECTION_BYTES = 100_000
-# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, where a space does not end each word.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+"
-)
-_SEPARATORS = re.compile(
-    r"[\s!-/:-@\[-`{-~\x00-\x1f\u2000-\u206f\u3000-\u303f\uff00-\uff0f\uff1f]+"
-)
 
 
 def key_of(turn: Turn) -> TurnKey:
@@ -59,9 +52,10 @@ class SearchIndex:
     def scores(self, turns: Sequence[Turn], query: str) -> Scores:
         """Each turn's BM25 score."""
         keys = [key_of(turn) for turn in turns]
+        terms = [f'"{term}"' for term in terms_of(query)]  # quoted, none is read as FTS5 syntax
         with self._lock:
             self._hold_only(dict(zip(keys, turns, strict=True)))
-            any_term = " OR ".join(self._rarest(_terms(query))) or '""'
+            any_term = " OR ".join(self._rarest(terms)) or '""'
             found = dict(
                 self._database.execute(
                     "SELECT rowid, -bm25(turns) FROM turns WHERE turns MATCH ?", [any_term]
@@ -84,25 +78,6 @@ class SearchIndex:
                 self._database.execute("DELETE FROM turns WHERE rowid = ?", [rows.pop(gone)])
             for key in turns.keys() - rows.keys():
                 rows[key] = next(self._next_row)
-                row = rows[key], _spaced(words_of(turns[key]))
+                row = rows[key], searchable(words_of(turns[key]))
                 self._database.execute("INSERT INTO turns (rowid, text) VALUES (?, ?)", row)
         self._rows = rows
-
-
-def _spaced(text: str) -> str:
-    """Spell unspaced scripts as overlapping pairs, and Han also as single characters."""
-
-    def pairs(match: re.Match[str]) -> str:
-        run = match[0]
-        singles = [character for character in run if "\u3400" <= character <= "\u9fff"]
-        return f" {' '.join([run[i : i + 2] for i in range(max(1, len(run) - 1))] + singles)} "
-
-    return text if text.isascii() else _UNSPACED.sub(pairs, text)
-
-
-def _terms(query: str) -> list[str]:
-    """The query's words, quoted so that none is read as FTS5 syntax."""
-    terms = list(dict.fromkeys(filter(None, _SEPARATORS.split(_spaced(query.lower())))))
-    if len(terms) > MAX_QUERY_TERMS:  # around a long paste, the question is at one end
-        terms = terms[: MAX_QUERY_TERMS // 2] + terms[-MAX_QUERY_TERMS // 2 :]
-    return [f'"{term}"' for term in terms]

@@ -21,7 +21,7 @@ class Turn:
         self.sent = _replayable(messages)
         self._tokens: dict[object, int] = {}
         self._quoted: str | None = None
-        self._excerpts: dict[object, str] = {}
+        self._beginnings: dict[object, list[str]] = {}
 
     def brief(self) -> "Turn":
         """Only the question and the answer, for when the whole turn does not fit."""
@@ -34,27 +34,25 @@ class Turn:
     @property
     def quoted(self) -> str:
         if self._quoted is None:
-            self._quoted = "".join(f"{line}\n" for line in self._lines())
+            self._quoted = "".join(f"{line}\n" for line in self.lines())
         return self._quoted
 
-    def excerpt(self, counter: TokenCounter, tokens: int) -> str:
-        """`quoted` if it fits in `tokens`; otherwise how the question and the answer begin."""
-        if (excerpt := self._excerpts.get(key := (counter.identity, tokens))) is None:
-            if counter.text(excerpt := self.quoted) > tokens:
-                lines = counter.cut_evenly(self.brief()._lines(), tokens)
-                excerpt = "".join(f"{line}\n" for line in lines)
-            self._excerpts = {key: excerpt}
-        return excerpt
+    def lines(self) -> list[str]:
+        texts = ((_SPEAKERS.get(m.type, "Note"), text_of(m)) for m in self.messages)
+        return [f"{speaker}: {text}" for speaker, text in texts if text]
+
+    def beginnings(self, counter: TokenCounter, tokens: int) -> list[str]:
+        """The lines of `brief`, cut to fit in `tokens`."""
+        if (lines := self._beginnings.get(key := (counter.identity, tokens))) is None:
+            lines = counter.cut_evenly(self.brief().lines(), tokens)
+            self._beginnings = {key: lines}
+        return lines
 
     def tokens(self, counter: TokenCounter) -> int:
         if (tokens := self._tokens.get(counter.identity)) is None:
             tokens = counter.messages(self.sent)
             self._tokens = {counter.identity: tokens}
         return tokens
-
-    def _lines(self) -> list[str]:
-        texts = ((_SPEAKERS.get(m.type, "Note"), text_of(m)) for m in self.messages)
-        return [f"{speaker}: {text}" for speaker, text in texts if text]
 
 
 def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:

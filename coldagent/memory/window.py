@@ -36,10 +36,17 @@ class Window:
             return max(0, index_of(oldest, turns))
         return 0
 
+    def cut_size(self, room: int) -> int | None:
+        """`evict_to`, or less if the rest of the prompt leaves history little `room` above it."""
+        if not self.evict_to:
+            return None
+        half_gap_below = room - (self.limit - self.evict_to) // 2
+        return min(self.evict_to, max(half_gap_below, room * self.evict_to // self.limit))
+
     def select(
-        self, turns: list[Turn], room: int, start: int = 0, *, deep: bool = True
+        self, turns: list[Turn], room: int, start: int = 0, cut_to: int | None = None
     ) -> Selection:
-        """The newest of `turns[start:]` that fit in `room`; if `deep`, cut to `evict_to`."""
+        """The newest of `turns[start:]` that fit in `room`; if not all do, in `cut_to`."""
         candidates = turns[start:]
         sizes = self.sizes(candidates)
         if (total := sum(sizes)) <= room:
@@ -49,8 +56,8 @@ class Window:
             candidates = [turn if size <= room else turn.brief() for turn, size in pairs]
             sizes = self.sizes(candidates)
         totals = [0, *accumulate(reversed(sizes))]
-        if deep and self.evict_to and sizes and totals[-1] > room:
-            room = min(room, max(self.evict_to, sizes[-1]))
+        if cut_to is not None and sizes and totals[-1] > room:
+            room = min(room, max(cut_to, sizes[-1]))
         # One message stands for each turn, so that the cut can fall only between turns.
         kept = len(
             trim_messages(

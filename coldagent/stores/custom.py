@@ -31,10 +31,12 @@ class CustomStore(Store):
 
     def load(self, address: Address, limit: int) -> Flow[Snapshot]:
         messages = yield from self._read(_session_id(address))
-        summary = (yield from self._summary(address)) if self._summarizes else None
+        summary = (yield from self._summary(address)) if self._summarizes and messages else None
         return Snapshot([_to_record(m) for m in messages[-limit:]], len(messages), summary, None)
 
     def append(self, address: Address, write: Append) -> Flow[None]:
+        if self._summarizes and not write.seen:  # the app may have cleared its history itself
+            yield from self._clear(_summary_id(address))
         # The summary goes first, as it covers only older turns and holds even if this one fails.
         if write.summary:
             now = yield from self.load(address, 1)
@@ -44,8 +46,7 @@ class CustomStore(Store):
 
     def clear(self, address: Address) -> Flow[None]:
         for session in _session_id(address), _summary_id(address):
-            if (yield from self._read(session)):
-                yield from self._use(session, lambda h: h.clear(), lambda h: h.aclear())
+            yield from self._clear(session)
 
     def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> Flow[bool]:
         raise _unsupported("remove one turn")
@@ -62,6 +63,10 @@ class CustomStore(Store):
     def _summary(self, address: Address) -> Flow[bytes | None]:
         summaries = yield from self._read(_summary_id(address))
         return _to_record(summaries[-1]) if summaries else None
+
+    def _clear(self, session: str) -> Flow[None]:
+        if (yield from self._read(session)):
+            yield from self._use(session, lambda h: h.clear(), lambda h: h.aclear())
 
     def _add(self, session: str, records: Sequence[bytes]) -> Flow[None]:
         new = [_to_message(record) for record in records]

@@ -163,7 +163,8 @@ class MemcachedStore(Store):
                 return self.attempt(operation, retries - 1)
             raise StoreError(
                 f"{self.label} failed with {type(error).__name__}: {error}. Check that it is "
-                "running, and that its item size (-I) holds a whole conversation."
+                "running, and that its item size (-I) holds a whole conversation, or keep less: "
+                "keep_messages is 1,000 by default with recall."
             ) from error
 
     def _stored(self, address: Address, index: _Index, names: list[str]) -> list[str]:

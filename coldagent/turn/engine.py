@@ -12,19 +12,22 @@ from langchain_core.messages.ai import add_usage
 from coldagent.errors import RequestError, StoreError, ToolError
 from coldagent.flow import Flow, either
 from coldagent.memory.conversation import Conversation, Saving
-from coldagent.messages import calls_of, for_storage, sendable, text_of, with_call_ids, with_text
+from coldagent.messages import (
+    calls_of,
+    finish_reason,
+    for_storage,
+    ran_out_of_tokens,
+    sendable,
+    text_of,
+    with_call_ids,
+    with_text,
+)
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
 from coldagent.tools.delegate import with_caller
 from coldagent.turn.guardrails import Rejection
 from coldagent.turn.handler import notify
-from coldagent.turn.model_call import (
-    ask,
-    ask_streaming,
-    empty_reply,
-    finish_reason,
-    ran_out_of_tokens,
-)
+from coldagent.turn.model_call import ask, ask_streaming, empty_reply
 from coldagent.turn.prompt import Prompt
 from coldagent.turn.review import Answer, review
 from coldagent.turn.schema import parse_schema

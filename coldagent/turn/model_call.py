@@ -11,7 +11,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 
 from coldagent.errors import EmptyReplyError
 from coldagent.flow import Flow, Step, as_async, either
-from coldagent.messages import text_of
+from coldagent.messages import finish_reason, text_of
 
 Model = Runnable[Any, AIMessage]
 
@@ -73,16 +73,6 @@ def _adds_more_than_text(chunk: AIMessageChunk, last: AIMessageChunk) -> bool:
     extras = chunk.tool_call_chunks or chunk.additional_kwargs or chunk.usage_metadata
     metadata = chunk.response_metadata
     return bool(extras or metadata != last.response_metadata or metadata.get("logprobs"))
-
-
-def finish_reason(reply: AIMessage) -> str | None:
-    metadata = reply.response_metadata
-    keys = "finish_reason", "stop_reason", "done_reason", "status"
-    return next((str(metadata[key]) for key in keys if metadata.get(key)), None)
-
-
-def ran_out_of_tokens(reply: AIMessage) -> bool:
-    return (finish_reason(reply) or "").lower() in ("length", "max_tokens", "incomplete")
 
 
 def empty_reply(reply: AIMessage) -> EmptyReplyError:

@@ -5,6 +5,7 @@ All of it came from outside the app, so it is sent in the user's role.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from coldagent.memory.tokens import TokenCounter
     from coldagent.memory.turns import Turn
 
+from coldagent.memory.excerpts import excerpt
+from coldagent.memory.words import terms_of
 from coldagent.messages import CUT_MARK, well_formed
 
 _MAX_MISFITS = 20
@@ -48,7 +51,7 @@ def recalled_note(quotes: Mapping[int, str]) -> str:
 
 
 def fit_recalled(
-    turns: Sequence[Turn], ranking: Iterable[int], tokens: int, counter: TokenCounter
+    turns: Sequence[Turn], ranking: Iterable[int], query: str, tokens: int, counter: TokenCounter
 ) -> dict[int, str]:
     """The quotes of the best-ranked turns whose note fits in `tokens`, by position."""
     quotes: dict[int, str] = {}
@@ -57,9 +60,9 @@ def fit_recalled(
     for position in ranking:
         turn = turns[position]
         # A turn that could never fit gets half, so that it does not crowd out every other.
-        quote = turn.quoted if turn.tokens(counter) <= room else turn.excerpt(counter, room // 2)
-        if (cost := counter.text(quote)) <= left:
-            quotes[position] = quote
+        whole, part = turn.tokens(counter) <= room, partial(excerpt, turn, counter, room // 2)
+        if (cost := counter.text(turn.quoted if whole else part())) <= left:
+            quotes[position] = turn.quoted if whole else part(terms_of(query))
             left -= cost
         elif (misfits := misfits + 1) == _MAX_MISFITS:
             break

@@ -12,6 +12,7 @@ from langchain_core.messages import BaseMessage, SystemMessage
 
 from coldagent.errors import ConfigError, MessageTooLargeError
 from coldagent.memory.tokens import as_json
+from coldagent.memory.words import query_in
 from coldagent.messages import text_of, with_preface, with_text, without_reasoning
 from coldagent.turn.notes import fit_passages, fit_recalled, passages_note, recalled_note
 
@@ -83,8 +84,7 @@ class Prompt:
             self._history = self._select(room)
             if policy.summarizer and self._window.by_tokens:
                 # The latest turn is summarised only once another follows it, so that undo works.
-                quotes = fit_recalled(self.view.turns, self._left_out(), room - 1, self._counter)
-                self.add_note(recalled_note(quotes))
+                self.add_note(recalled_note(self._quotes(self._left_out(), room)))
         if not policy.summarizer:
             self.start = self._history.start
 
@@ -98,16 +98,21 @@ class Prompt:
         self._history = self._select(room - share if window.by_tokens else room)
         if not self._history.start:
             return
-        query = text_of(self._request[-1])
-        ranking = yield from recall.rank(self._conversation.address, turns, query)
+        ranking = yield from recall.rank(self._conversation.address, turns, self._query())
         ranking = list(dict.fromkeys(self._left_out() + ranking))
         older = [position for position in ranking if position < self._history.start]
-        recalled = fit_recalled(turns, older, share - 1, self._counter)
+        recalled = self._quotes(older, share)
         if slides:  # the window takes what recall did not need
             used = self._counter.text(recalled_note(recalled)) + 1
             self._history = self._select(room - used)
             recalled = {at: recalled[at] for at in recalled if at < self._history.start}
         self.add_note(recalled_note(recalled))
+
+    def _query(self) -> str:
+        return query_in(text_of(self._request[-1]))
+
+    def _quotes(self, ranking: list[int], tokens: int) -> dict[int, str]:
+        return fit_recalled(self.view.turns, ranking, self._query(), tokens - 1, self._counter)
 
     def _left_out(self) -> list[int]:
         """The position of the latest turn, if even that one is not in the window."""
@@ -176,8 +181,9 @@ class Prompt:
 
     def _select(self, room: int) -> Selection:
         # With a summary, the deep cut waits for the write, which folds in what it evicts.
-        deep = not self._conversation.policy.summarizer
-        return self._window.select(self.view.turns, room, self.start, deep=deep)
+        cuts = self._window.evict_to and not self._conversation.policy.summarizer
+        cut_to = self._window.cut_size(self.next_room()) if cuts else None
+        return self._window.select(self.view.turns, room, self.start, cut_to)
 
     def _refit(self) -> None:
         """Make room for the steps: history gives way first, then the longest results."""

@@ -8,9 +8,8 @@ from pydantic import ValidationError
 from coldagent.config.keys import describe
 from coldagent.errors import GuardrailError
 from coldagent.flow import Flow
-from coldagent.messages import text_of
+from coldagent.messages import finish_reason, text_of
 from coldagent.turn.guardrails import Guardrails, Rejection
-from coldagent.turn.model_call import finish_reason
 from coldagent.turn.schema import Schema
 
 

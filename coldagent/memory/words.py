@@ -1,0 +1,45 @@
+"""Text in the form that recall searches."""
+
+import re
+from unicodedata import normalize
+
+MAX_QUERY_TERMS = 64
+SEARCHED_CHARACTERS = 2000
+_ACCENTS = re.compile("[\u0300-\u036f]")
+# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, where a space does not end each word.
+_UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+"
+)
+_SEPARATORS = re.compile(r"[\s!-/:-@\[-`{-~\x00-\x1f\u2000-\u206f\u3000-\u303f]+")
+
+
+def folded(text: str) -> str:
+    """Without case, accents, or forms such as full-width letters."""
+    if text.isascii():
+        return text.lower()
+    return normalize("NFC", _ACCENTS.sub("", normalize("NFKD", text).casefold()))
+
+
+def searchable(text: str) -> str:
+    """Folded, with unspaced scripts as overlapping pairs, and Han also as single characters."""
+
+    def pairs(match: re.Match[str]) -> str:
+        run = match[0]
+        singles = [character for character in run if "\u3400" <= character <= "\u9fff"]
+        return f" {' '.join([run[i : i + 2] for i in range(max(1, len(run) - 1))] + singles)} "
+
+    return text if (text := folded(text)).isascii() else _UNSPACED.sub(pairs, text)
+
+
+def query_in(text: str) -> str:
+    """Around a long paste, the question is at one end."""
+    half = SEARCHED_CHARACTERS // 2
+    return f"{text[:half]}\n{text[-half:]}" if len(text) > SEARCHED_CHARACTERS else text
+
+
+def terms_of(query: str) -> list[str]:
+    """The query's distinct words, which hold no ASCII punctuation."""
+    terms = list(dict.fromkeys(filter(None, _SEPARATORS.split(searchable(query)))))
+    if len(terms) > MAX_QUERY_TERMS:
+        return terms[: MAX_QUERY_TERMS // 2] + terms[-MAX_QUERY_TERMS // 2 :]
+    return terms
