@@ -10,7 +10,9 @@ from langchain_core.runnables import RunnableLambda
 from coldagent import Agent
 from coldagent.testing import ScriptedChatModel
 from tests.support.helpers import (
+    exchanges,
     scripted,
+    sent,
     texts,
 )
 
@@ -67,3 +69,12 @@ def test_anthropics_cache_marker_goes_before_whatever_varies(provider):
         agent.chat(text)
     marked = ["cache_control" in json.dumps(message) for message in provider.body["messages"]]
     assert marked == [False, False, False, True, False]
+
+
+def test_the_displayed_window_is_cut_like_the_prompt(sqlite_url):
+    writer, _ = scripted(memory={"max_messages": 20, "persistent_store": sqlite_url})
+    writer.memory.history().add_messages(exchanges(*"abcde"))
+    agent, _ = scripted(memory={"max_messages": 8, "evict_to": 2, "persistent_store": sqlite_url})
+    sliding, _ = scripted(memory={"max_messages": 2, "persistent_store": sqlite_url})
+    assert sent(agent, "next") == sent(sliding, "next")
+    assert agent.memory.history()._repr_html_() == sliding.memory.history()._repr_html_()

@@ -50,7 +50,8 @@ class History(BaseChatMessageHistory):
     def _repr_html_(self) -> str:
         turns, snapshot = run(self.conversation.transcript())
         window, summary = self.conversation.policy.window, self.conversation.summary_in(snapshot)
-        start = window.select(turns, window.limit, window.resume_at(turns)).start
+        room = window.limit
+        start = window.select(turns, room, window.resume_at(turns), window.cut_size(room)).start
         older, recent = (
             [m for t in part for m in t.messages] for part in (turns[:start], turns[start:])
         )
