@@ -62,7 +62,8 @@ class Summarizer:
         config = {**config, "run_name": "summarize"}
         folded = Folded(summary, 0, [])
         for quotes in islice(self._batches(turns), batches):
-            notes, new = folded.summary.text if folded.summary else "", "".join(quotes)
+            notes = folded.summary.text if folded.summary else ""
+            new = "".join(quotes)
             length = self._length_like(notes or new)
             prompt = [
                 SystemMessage(_INSTRUCTION.format(length=length)),
@@ -74,7 +75,8 @@ class Summarizer:
                 logger.warning("The summary is put off: its call raised %s.", type(error).__name__)
                 break
             folded.replies.append(reply)
-            if flaw := _flaw(reply, text := text_of(reply).strip(), length):
+            text = text_of(reply).strip()
+            if flaw := _flaw(reply, text, length):
                 logger.warning("The summary is put off: its model %s.", flaw)
                 break
             done = folded.turns + len(quotes)
@@ -90,8 +92,10 @@ class Summarizer:
         batch: list[str] = []
         size = 0
         for turn in turns:
-            if (tokens := self.counter.text(quote := turn.quoted)) > self.batch_tokens:
-                tokens = self.counter.text(quote := excerpt(turn, self.counter, self.batch_tokens))
+            quote = turn.quoted
+            if (tokens := self.counter.text(quote)) > self.batch_tokens:
+                quote = excerpt(turn, self.counter, self.batch_tokens)
+                tokens = self.counter.text(quote)
             if batch and size + tokens > self.batch_tokens:
                 yield batch
                 batch, size = [], 0

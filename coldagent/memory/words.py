@@ -28,7 +28,8 @@ def searchable(text: str) -> str:
         singles = [character for character in run if "\u3400" <= character <= "\u9fff"]
         return f" {' '.join([run[i : i + 2] for i in range(max(1, len(run) - 1))] + singles)} "
 
-    return text if (text := folded(text)).isascii() else _UNSPACED.sub(pairs, text)
+    text = folded(text)
+    return text if text.isascii() else _UNSPACED.sub(pairs, text)
 
 
 def query_in(text: str) -> str:
