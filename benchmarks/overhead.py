@@ -22,8 +22,8 @@ from benchmarks.contenders import CONTENDERS, PEERS, Bare, ColdAgent, Setup, Sto
 from benchmarks.reliability import every_store
 from benchmarks.report import table
 from benchmarks.rows import cold_start, rows
-from tests.support import servers
-from tests.support.proxy import Proxy
+from harness import servers
+from harness.proxy import Proxy
 
 
 def measure(row, base):

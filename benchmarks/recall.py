@@ -15,8 +15,8 @@ from benchmarks.conversations import as_messages, load
 from benchmarks.report import table
 from coldagent import Agent
 from coldagent.testing import ScriptedChatModel
-from tests.support import servers
-from tests.support.faults import Forgetful
+from harness import servers
+from harness.faults import Forgetful
 
 
 def coverage(conversations, model_name, **memory):

@@ -8,7 +8,7 @@ import tempfile
 import time
 
 from benchmarks.report import table
-from tests.support import faults, servers
+from harness import faults, servers
 
 
 @contextlib.contextmanager

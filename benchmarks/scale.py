@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from benchmarks.reliability import every_store
 from benchmarks.report import table
 from coldagent import Agent
-from tests.support.faults import Forgetful
+from harness.faults import Forgetful
 
 TURN = [HumanMessage("What is the weather like today?"), AIMessage("Sunny, with a light breeze.")]
 

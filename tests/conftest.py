@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from langchain_core.messages import message_chunk_to_message
 
-from tests.support import servers
+from harness import servers
 from tests.support.provider import Provider
 
 pytest.register_assert_rewrite("coldagent.testing.contract")

@@ -14,7 +14,7 @@ import yaml
 
 from tests.support.helpers import environment, run_python
 from tests.support.provider import Reply
-from tests.test_mcp import STDIO
+from tests.support.tools import STDIO
 
 COMMAND = [sys.executable, "-W", "error", "-m", "coldagent"]
 

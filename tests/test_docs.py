@@ -12,7 +12,7 @@ import pytest
 from nbclient import NotebookClient
 
 from coldagent.config.sections import AgentKeys, MemoryKeys, ModelKeys
-from tests.support import servers
+from harness import servers
 from tests.support.helpers import ROOT, environment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -13,9 +13,10 @@ from sqlalchemy import NullPool
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from coldagent import Agent, StoreError
-from tests.support import faults, servers, stock
+from harness import faults, servers
+from harness.proxy import Proxy
+from tests.support import stock
 from tests.support.helpers import scripted, stored
-from tests.support.proxy import Proxy
 
 
 @pytest.mark.parametrize("users", [1, 16])

@@ -16,7 +16,7 @@ from coldagent import Agent, ChatModel, RequestError
 from coldagent.testing import ScriptedChatModel, tool_call
 from tests.support.helpers import scripted, stored, texts
 from tests.support.provider import Reply
-from tests.test_tools import add
+from tests.support.tools import add
 
 PROMPT = ChatPromptTemplate([("system", "Speak {language}."), ("human", "{text}")])
 

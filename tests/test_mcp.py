@@ -12,17 +12,12 @@ from langchain_core.runnables import RunnableLambda
 
 from coldagent import Agent, ConfigError, MCPClient, ToolError
 from coldagent.testing import tool_call
-from tests.support import mcp_server, servers
+from harness import servers
+from tests.support import mcp_server
 from tests.support.helpers import run_python, scripted, stored
 from tests.support.provider import Reply
-from tests.test_tools import Orders, results
+from tests.support.tools import STDIO, Orders, results
 
-STDIO = {
-    "type": "stdio",
-    "command": sys.executable,
-    "args": [mcp_server.__file__],
-    "env": {"GREETING": "Hi"},
-}
 PATIENT = {"initializationTimeout": 60}
 
 

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage
 
 from coldagent import RequestError, StoreError
 from coldagent.testing import ScriptedChatModel, tool_call
-from tests.support import servers
+from harness import servers
 from tests.support.dumps import dump_memcached, dump_redis
 from tests.support.helpers import KEY, OTHER_KEY, scripted, stored
 

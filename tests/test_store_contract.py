@@ -6,7 +6,8 @@ from sqlalchemy import create_engine
 
 from coldagent.stores.in_process import InProcessStore
 from coldagent.testing import StoreContract
-from tests.support import servers, stock
+from harness import servers
+from tests.support import stock
 from tests.support.helpers import KEY
 
 

@@ -7,7 +7,8 @@ import pytest
 from sqlalchemy import create_engine
 
 from coldagent.testing import ScriptedChatModel
-from tests.support import dumps, servers, stock
+from harness import servers
+from tests.support import dumps, stock
 from tests.support.helpers import KEY, scripted, texts
 
 SAMPLES = Path(__file__).parent / "fixtures" / "format-1"

@@ -16,44 +16,7 @@ from coldagent import Agent, Caller, ConfigError, EmptyReplyError, ToolError
 from coldagent.testing import tool_call
 from tests.support.helpers import scripted, stored, texts
 from tests.support.provider import Reply
-
-
-def add(a: int, b: int = 1) -> int:
-    """Add two numbers.
-
-    Args:
-        a: The first.
-    """
-    return a + b
-
-
-async def shout(text: str) -> dict:
-    await asyncio.sleep(0)
-    return {"loud": text.upper()}
-
-
-class Orders:
-    def status(self, order: str, caller: Caller) -> str:
-        """Where an order is."""
-        return f"{order} of {caller.user_id}/{caller.conversation} has shipped"
-
-    def refund(self, order: str) -> str:
-        return "refunded"
-
-    @property
-    def connection(self):
-        raise AssertionError("a property must not run")
-
-    def _secret(self):
-        return "secret"
-
-
-def offered(model):
-    return {each["function"]["name"]: each["function"] for each in model.tools}
-
-
-def results(response):
-    return [execution.result for execution in response.tool_execution_requests]
+from tests.support.tools import Orders, add, offered, results, shout
 
 
 def test_a_tool_round_is_run_reported_and_stored_as_separate_messages(respond, provider):
@@ -112,7 +75,13 @@ def test_async_tools_work_from_sync_code_inside_a_loop_and_inside_one_another():
 
 @pytest.mark.parametrize(
     "entry",
-    [Orders(), Orders, f"{__name__}.Orders", {"class": Orders}, {"CFC": f"{__name__}.Orders"}],
+    [
+        Orders(),
+        Orders,
+        "tests.support.tools.Orders",
+        {"class": Orders},
+        {"CFC": "tests.support.tools.Orders"},
+    ],
 )
 def test_a_component_exposes_its_public_methods(entry):
     agent, model = scripted(tools=[entry])

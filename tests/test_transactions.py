@@ -10,10 +10,11 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
 from coldagent import Agent, EmptyReplyError, RequestError, StoreError
 from coldagent.testing import tool_call
-from tests.support import servers, stock
+from harness import servers
+from harness.proxy import Proxy
+from tests.support import stock
 from tests.support.helpers import scripted, stored, texts
 from tests.support.provider import Reply
-from tests.support.proxy import Proxy
 
 
 @pytest.mark.parametrize(

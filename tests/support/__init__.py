@@ -1,1 +1,1 @@
-"""Real servers on loopback, shared by the tests and the benchmarks."""
+"""What the tests share."""

@@ -16,8 +16,8 @@ from contextlib import closing, contextmanager
 
 from coldagent import Agent, StoreError
 from coldagent.testing import ScriptedChatModel, tool_call
-from tests.support import servers
-from tests.support.proxy import Proxy
+from harness import servers
+from harness.proxy import Proxy
 
 HANG_SECONDS = 40
 
