@@ -19,6 +19,8 @@ class Reply:
     reasoning: bool = False
     out_of_tokens: bool = False
     status: int = 200
+    error: dict | None = None
+    """The body that goes with a failing `status`. With status 200, a stream's only event."""
     delay: float = 0
     breaks_off: bool = False
 
@@ -42,10 +44,17 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.replies = deque()
         self.requests = []
+        self.context_characters = None
+        """Refuses a prompt whose messages, system prompt and tools are longer, as JSON."""
+        self.expired_urls = set()
+        """Refuses a prompt with one of these pictures. Gemini's client needs `picture_url`."""
 
     @property
     def body(self):
         return self.requests[-1].body
+
+    def picture_url(self, name="cat"):
+        return f"{self.url}/{name}.png"
 
     def script(self, *replies):
         self.replies += [Reply(each) if isinstance(each, str) else each for each in replies]
@@ -98,6 +107,10 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
+    def do_GET(self):
+        expired = self.server.url + self.path in self.server.expired_urls
+        self._send(403 if expired else 200, "image/png", "a picture")
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         headers = {name.lower(): value for name, value in self.headers.items()}
@@ -106,7 +119,13 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             question = wire.check()
         except RefusedError as refusal:
-            return self._fail(400, str(refusal))
+            return self._fail(400, wire.error(str(refusal)))
+        limit = self.server.context_characters
+        if limit is not None and len(wire.prompt) > limit:
+            return self._fail(400, wire.too_long(len(wire.prompt), limit))
+        for url in self.server.expired_urls:
+            if json.dumps(url) in wire.prompt:
+                return self._fail(400, wire.cannot_download(url))
         try:
             reply = self.server.replies.popleft()
         except IndexError:
@@ -116,7 +135,11 @@ class _Handler(BaseHTTPRequestHandler):
             )
         time.sleep(reply.delay)
         if reply.status != 200:
-            return self._fail(reply.status, "scripted failure")
+            return self._fail(
+                reply.status, reply.error or wire.error("scripted failure", reply.status)
+            )
+        if reply.error:
+            return self._send(200, wire.stream_type, wire.sse(reply.error))
         if not wire.streams:
             return self._send(200, "application/json", json.dumps(wire.whole(reply)))
         events = list(wire.events(reply))
@@ -124,9 +147,8 @@ class _Handler(BaseHTTPRequestHandler):
             200, wire.stream_type, "".join(events[:2] if reply.breaks_off else events)
         )
 
-    def _fail(self, status, message):
-        error = {"message": message, "type": "invalid_request_error", "code": status}
-        self._send(status, "application/json", json.dumps({"type": "error", "error": error}))
+    def _fail(self, status, body):
+        self._send(status, "application/json", json.dumps(body))
 
     def _send(self, status, content_type, text):
         self.send_response(status)

@@ -68,6 +68,24 @@ class Format:
         self.path, self.body = path, body
         self.streams = body.get("stream", False)
 
+    @property
+    def prompt(self):
+        parts = "system", "systemInstruction", "tools", "messages", "contents", "input"
+        return json.dumps([self.body[p] for p in parts if p in self.body], ensure_ascii=False)
+
+    def error(self, message, status=400, code=None):
+        return {"error": {"message": message, "type": "invalid_request_error", "code": code}}
+
+    def too_long(self, size, limit):
+        return self.error(
+            f"This model's maximum context length is {limit} tokens. However, your messages "
+            f"resulted in {size} tokens. Please reduce the length of the messages.",
+            code="context_length_exceeded",
+        )
+
+    def cannot_download(self, url):
+        return self.error(f"Error while downloading {url}.", code="invalid_image_url")
+
     def sse(self, data):
         name = f"event: {data['type']}\n" if "type" in data else ""
         return f"{name}data: {json.dumps(data)}\n\n"
@@ -137,6 +155,19 @@ class ChatCompletions(Format):
 
 
 class Mistral(ChatCompletions):
+    def error(self, message, status=400, code=None):
+        return {"object": "error", **super().error(message, status, code)["error"]}
+
+    def too_long(self, size, limit):
+        return self.error(
+            f"Prompt contains {size} tokens and 0 draft tokens, too large for model with "
+            f"{limit} maximum context length",
+            code="3051",
+        )
+
+    def cannot_download(self, url):
+        return self.error(f"File could not be fetched from url '{url}'", code="3310")
+
     def ids(self, message):
         ids = super().ids(message)
         need(all(re.fullmatch("[A-Za-z0-9]{9}", id_) for id_ in ids), "a call id has 9 characters")
@@ -160,12 +191,18 @@ class Ollama(Format):
         )
         return messages[-1]["content"]
 
+    def error(self, message, status=400, code=None):
+        return {"error": message}
+
+    def too_long(self, size, limit):
+        return self.error("the input length exceeds the context length")
+
+    def sse(self, data):
+        return json.dumps(data) + "\n"
+
     def line(self, message, **more):
         message = {"role": "assistant", "content": "", **message}
-        return (
-            json.dumps({"model": self.body["model"], "message": message, "done": False, **more})
-            + "\n"
-        )
+        return self.sse({"model": self.body["model"], "message": message, "done": False, **more})
 
     def events(self, reply):
         for word in words(reply.text):
@@ -193,6 +230,15 @@ class Anthropic(Format):
             steps.append(("tool", results) if results else (message["role"], calls))
         check_order(steps)
         return text_in(messages[-1]["content"])
+
+    def error(self, message, status=400, code=None):
+        return {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
+
+    def too_long(self, size, limit):
+        return self.error(f"prompt is too long: {size} tokens > {limit} maximum")
+
+    def cannot_download(self, url):
+        return self.error("Unable to download the file. Please verify the URL and try again.")
 
     def signature(self, at):
         before = [text_in(self.body.get("system"))]
@@ -270,6 +316,16 @@ class Gemini(Format):
         check_order(steps)
         return text_in(self.body["contents"][-1]["parts"])
 
+    def error(self, message, status=400, code=None):
+        name = "INVALID_ARGUMENT" if status == 400 else "UNKNOWN"
+        return {"error": {"code": status, "message": message, "status": name}}
+
+    def too_long(self, size, limit):
+        return self.error(
+            f"The input token count ({size}) exceeds the maximum number of tokens allowed "
+            f"({limit})."
+        )
+
     def envelope(self, parts, reply=None):
         data = {
             "candidates": [{"content": {"role": "model", "parts": parts}}],
@@ -300,6 +356,13 @@ class Gemini(Format):
 
 
 class Responses(Format):
+    def too_long(self, size, limit):
+        return self.error(
+            "Your input exceeds the context window of this model. Please adjust your input and "
+            "try again.",
+            code="context_length_exceeded",
+        )
+
     def check(self):
         for key in "stop", "seed", "presence_penalty", "frequency_penalty", "max_tokens":
             need(key not in self.body, f"unknown parameter {key}")
