@@ -26,14 +26,18 @@ def isolated(request, monkeypatch, tmp_path):
         if name.startswith(_OUTSIDE_SETTINGS):
             monkeypatch.delenv(name)
     monkeypatch.setenv("FASTMCP_CHECK_FOR_UPDATES", "off")
-    look_up = socket.getaddrinfo
+    look_up, refused = socket.getaddrinfo, []
 
     def loopback_only(host, *args, **kwargs):
-        assert host in ("127.0.0.1", b"127.0.0.1", "localhost"), f"a test tried to reach {host}"
+        if host not in ("127.0.0.1", b"127.0.0.1", "localhost"):
+            refused.append(host)
+            raise AssertionError(f"a test tried to reach {host}")
         return look_up(host, *args, **kwargs)
 
     if not request.node.get_closest_marker("local_model"):
         monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    yield
+    assert refused == []  # a client may have swallowed the error
 
 
 @pytest.fixture

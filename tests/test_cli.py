@@ -5,30 +5,15 @@ import os
 import pty
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
 
-from tests.support.helpers import environment, run_python
+from tests.support.helpers import COMMAND, coldagent, environment, run_python
 from tests.support.provider import Reply
 from tests.support.tools import STDIO
-
-COMMAND = [sys.executable, "-W", "error", "-m", "coldagent"]
-
-
-def coldagent(*args, stdin="", **variables):
-    done = subprocess.run(
-        [*COMMAND, *args],
-        input=stdin,
-        capture_output=True,
-        text=True,
-        env=environment(**variables),
-        timeout=120,
-    )
-    return done.returncode, done.stdout, done.stderr
 
 
 @pytest.fixture
@@ -105,7 +90,8 @@ def test_check_reaches_the_store_and_mcp_servers_but_no_model(bot, provider):
     assert (code, provider.requests) == (0, [])
     assert re.search("tools: add, count.*bot.yaml is OK", out, re.DOTALL)
     Path("bot.yaml").write_text(yaml.safe_dump(bot).replace("chats.db", "no/folder/chats.db"))
-    assert coldagent("check", "bot.yaml")[0] == 1
+    code, _, error = coldagent("check", "bot.yaml")
+    assert (code, error.startswith("Error: "), "no/folder" in error) == (1, True, True)
 
 
 def test_the_schema_accepts_a_good_file_and_refuses_a_typo(bot):

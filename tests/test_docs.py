@@ -17,6 +17,8 @@ from tests.support.helpers import ROOT, environment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+assert PAGES[1:], "the pages have moved, so none would be run"
+assert NOTEBOOKS, "the notebooks have moved, so none would be run"
 
 
 @pytest.fixture(autouse=True)
@@ -73,15 +75,18 @@ def test_the_fastapi_recipe_on_two_workers(redis_url, provider):
 
 
 def test_links_lead_somewhere():
-    for page in PAGES + NOTEBOOKS:
-        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
-            linked = page.parent / target if target else page
-            assert linked.exists(), f"{page.name} links to {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
-                assert anchor in [
-                    re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
-                ]
+    links = [
+        (page, *link)
+        for page in PAGES + NOTEBOOKS
+        for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8"))
+    ]
+    assert any(anchor for _, _, anchor in links)
+    for page, target, anchor in links:
+        linked = page.parent / target if target else page
+        assert linked.exists(), f"{page.name} links to {target}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_the_reference_has_every_key():

@@ -46,7 +46,7 @@ def test_cuts_stay_rare_when_the_rest_of_the_prompt_is_large(rules, extras):
         agent.chat(f"question {number}")
     histories = [texts(prompt[:-1]) for prompt in model.prompts]
     assert 1 <= sum(new[: len(old)] != old for old, new in pairwise(histories)) <= 20
-    assert len(summary.prompts) <= 20
+    assert extras <= len(summary.prompts) <= 20
 
 
 def test_undo_steps_back_over_a_cut():
@@ -76,5 +76,5 @@ def test_the_displayed_window_is_cut_like_the_prompt(sqlite_url):
     writer.memory.history().add_messages(exchanges(*"abcde"))
     agent, _ = scripted(memory={"max_messages": 8, "evict_to": 2, "persistent_store": sqlite_url})
     sliding, _ = scripted(memory={"max_messages": 2, "persistent_store": sqlite_url})
-    assert sent(agent, "next") == sent(sliding, "next")
+    assert sent(agent, "next") == sent(sliding, "next") == "e\nre: e\nnext"
     assert agent.memory.history()._repr_html_() == sliding.memory.history()._repr_html_()

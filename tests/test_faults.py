@@ -26,7 +26,8 @@ def test_forked_processes_and_threads_lose_nothing(shared_url, users):
 
 @pytest.mark.parametrize("store", ["redis_url", "sqlite_url", "memcached_url"])
 def test_killed_writers_leave_whole_turns(request, store):
-    assert faults.kill_writers(request.getfixturevalue(store), times=5)["lost"] == 0
+    result = faults.kill_writers(request.getfixturevalue(store), times=5)
+    assert (result["stored"] > 5, result["lost"]) == (True, 0)
 
 
 @pytest.mark.parametrize("fault", faults.FAULTS)

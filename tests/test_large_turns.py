@@ -103,3 +103,5 @@ def test_the_limit_holds_whatever_the_turns_sizes(sizes, limit, switches):
     for at, size in enumerate(sizes):
         agent.memory.history().add_message((AIMessage if at % 2 else HumanMessage)("tea " * size))
         assert agent.preview("tea?").tokens <= limit
+    agent.chat("coffee")
+    assert "coffee" in sent(agent, "next"), "an empty prompt is within any limit"

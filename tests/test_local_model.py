@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from coldagent import Agent, ChatModel, ConfigError
-from tests.support.helpers import stored
-from tests.test_cli import coldagent
+from tests.support.helpers import coldagent, stored
 
 pytestmark = pytest.mark.local_model
 

@@ -107,8 +107,9 @@ def test_the_key_and_model_name_are_sent(provider, name):
 @every_provider
 def test_timeout(provider, name):
     provider.script(Reply("late", delay=3))
+    model = ChatModel(provider.config(name, timeout=0.2))  # refusing the key would match too
     with pytest.raises(Exception, match="(?i)timed? ?out"):
-        ChatModel(provider.config(name, timeout=0.2)).chat("hi")
+        model.chat("hi")
 
 
 @pytest.mark.parametrize("name", [name for name in PROVIDERS if name != "ollama"])

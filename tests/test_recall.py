@@ -101,7 +101,8 @@ def test_embeddings_add_meaning_embed_each_turn_once_and_may_fail(caplog):
         lambda prompt: "ok", memory={"max_messages": 2, "recall": {"embeddings": embeddings}}
     )
     agent.memory.history().add_messages(exchanges("I got a puppy", *FILLER))
-    assert "puppy" in sent(agent, "dog?")
+    prompt = sent(agent, "dog?")
+    assert ("puppy" in prompt, FILLER[30] in prompt) == (True, False)
     asyncio.run(agent.achat("hello")), agent.chat("again")
     assert embeddings.embedded == 62
     embeddings.is_down = True

@@ -94,7 +94,7 @@ def test_with_methods_only_those_can_run():
     agent, model = scripted(
         [[tool_call("refund", order="7"), tool_call("_secret")], "no"], tools=[entry]
     )
-    assert all("no tool named" in result for result in results(agent.chat("Refund it")))
+    assert ["no tool named" in result for result in results(agent.chat("Refund it"))] == [True] * 2
     assert {name: each["description"] for name, each in offered(model).items()} == {
         "status": "Track it."
     }
@@ -244,10 +244,10 @@ def test_an_oversize_result_is_cut_with_a_mark(memory, at_most):
 
 def test_a_tool_that_changes_its_arguments_does_not_change_history():
     def consume(items: dict):
-        items["list"].clear()
+        return items["list"].pop()
 
     agent, _ = scripted([tool_call("consume", items={"list": [1]}), "ok"], tools=[consume])
-    agent.chat("go")
+    assert results(agent.chat("go")) == ["1"]
     assert agent.memory.history().messages[1].tool_calls[0]["args"] == {"items": {"list": [1]}}
 
 
@@ -278,10 +278,11 @@ def test_a_model_that_cannot_call_tools_is_refused():
 
 def test_a_lost_user_id_does_not_reach_another_agents_anonymous_conversation():
     expert, _ = scripted(name="expert")
-    boss, _ = scripted(
+    boss, model = scripted(
         [tool_call("expert", message="psst"), "done"] * 2, memory=None, tools=[expert]
     )
     boss.chat("go", None), boss.invoke("go")
+    assert [prompt[-1].status for prompt in model.prompts[1::2]] == ["error"] * 2
     assert stored(expert) == []
 
 

@@ -6,7 +6,13 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from langchain_core.messages import AIMessage, HumanMessage, HumanMessageChunk, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    HumanMessage,
+    HumanMessageChunk,
+    SystemMessage,
+    ToolMessage,
+)
 
 from coldagent import ConfigError, MessageTooLargeError, RequestError
 from coldagent.testing import tool_call
@@ -75,7 +81,10 @@ def test_a_message_window_is_valid_and_as_long_as_whole_turns_allow(shapes, limi
         assert texts(model.prompts[-1]) == texts(
             expected_window(turns[:number], limit, len) + turn[:-1]
         )
-        assert len(stored(agent, "ada")) <= (500 if keeps else limit)
+        if keeps:
+            assert len(stored(agent, "ada")) == sum(map(len, turns[: number + 1]))
+        else:
+            assert 0 < len(stored(agent, "ada")) <= limit
 
 
 @settings(max_examples=300)
@@ -99,7 +108,7 @@ features = st.fixed_dictionaries(
 
 @settings(max_examples=120)
 @given(
-    st.lists(st.tuples(any_text, st.lists(any_text, max_size=3), any_text), max_size=8),
+    st.lists(st.tuples(any_text, st.lists(any_text, max_size=3), any_text), min_size=1, max_size=8),
     st.integers(150, 900),
     features,
 )
@@ -118,15 +127,32 @@ def test_no_call_exceeds_max_tokens_whatever_is_turned_on(turns, limit, memory):
         reply, memory={"max_tokens": limit, **memory}, tools=[look_up], system_message="Hi."
     )
     meter, _ = scripted(memory=None, tools=[look_up])
+
+    def tokens(prompt):
+        return meter.preview([*prompt, HumanMessage("x")]).tokens - 6
+
+    def least_needed():
+        """What no cut can shorten: the persona, the question, the calls and a mark for each."""
+        prompt = [SystemMessage("Hi."), HumanMessage(question)]
+        if model.prompts and lookups:
+            calls = [tool_call("look_up", text=text) for text in lookups]
+            prompt += [AIMessage("", tool_calls=calls)]
+            prompt += [ToolMessage("mark " * 10, tool_call_id=call["id"]) for call in calls]
+        return tokens(prompt)
+
     for question, lookups, answer in turns:  # noqa: B007 (`reply` reads them)
         model.prompts.clear()
         try:
             agent.chat(question, "ada")
         except MessageTooLargeError:
-            continue
+            # Quoted turns keep their room once they are sent, so they can crowd out tool steps.
+            quoted = model.prompts and model.prompts[0][-1].text != question
+            assert quoted or least_needed() > limit, "a turn that fits was refused"
+        else:
+            assert len(model.prompts) == 1 + bool(lookups)
         for prompt in model.prompts:
             assert_valid(prompt)
-            assert meter.preview([*prompt, HumanMessage("x")]).tokens - 6 <= limit
+            assert tokens(prompt) <= limit
 
 
 def test_a_turn_with_more_calls_than_the_window_is_sent_whole_then_kept_as_question_and_answer():

@@ -15,6 +15,7 @@ from coldagent.testing import ScriptedChatModel
 ROOT = Path(__file__).parents[2]
 KEY = "A" * 43 + "="
 OTHER_KEY = "B" * 42 + "A="
+COMMAND = [sys.executable, "-W", "error", "-m", "coldagent"]
 FILLER = [f"Some idle chatter, part {number}." for number in range(60)]
 
 
@@ -54,3 +55,15 @@ def run_python(code, *args):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment())
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
+
+
+def coldagent(*args, stdin="", **variables):
+    done = subprocess.run(
+        [*COMMAND, *args],
+        input=stdin,
+        capture_output=True,
+        text=True,
+        env=environment(**variables),
+        timeout=120,
+    )
+    return done.returncode, done.stdout, done.stderr
