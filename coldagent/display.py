@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
     from markdown_it import MarkdownIt
 
-    from coldagent.response import ChatResponse, Preview
-
 MAX_SHOWN_CHARACTERS = 20_000
 MAX_SHOWN_MESSAGES = 200
 _REDRAW_SECONDS = 0.1
@@ -30,25 +28,21 @@ _SMALL = "font-size:.85em;opacity:.75"
 _VERBATIM = "white-space:pre-wrap;overflow-wrap:anywhere"
 
 
-def response_html(response: ChatResponse) -> str:
-    calls = [
-        _details(
-            f"{call.name}({_json(call.arguments)})" + " failed" * call.is_error, _plain(call.result)
-        )
-        for call in response.tool_execution_requests
-    ]
-    sources = "".join(_card("system", _plain(each.page_content)) for each in response.sources)
-    usage = response.usage
-    facts = [str(response.metadata["model"])]
-    if usage.total_tokens:
-        cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
-        facts += [f"{usage.input_tokens:,} tokens in{cached}", f"{usage.output_tokens:,} out"]
+def response_html(
+    text: str, *, is_data: bool, calls: Sequence[str], sources: Sequence[str], facts: Sequence[str]
+) -> str:
+    """`calls` come from `call_html`; the rest is text."""
+    cards = "".join(_card("system", _plain(source)) for source in sources)
     return _frame(
         *calls,
-        _markdown(response.message) if response.data is None else _plain(response.message),
-        sources and _details(f"{len(response.sources)} retrieved", sources),
+        _plain(text) if is_data else _markdown(text),
+        cards and _details(f"{len(sources)} retrieved", cards),
         _caption(" · ".join(facts)),
     )
+
+
+def call_html(name: str, arguments: object, result: str, failed: bool) -> str:
+    return _details(f"{name}({_json(arguments)})" + " failed" * failed, _plain(result))
 
 
 def history_html(
@@ -62,16 +56,16 @@ def history_html(
     )
 
 
-def preview_html(preview: Preview) -> str:
-    if not (limit := preview.max_tokens):
-        return _frame(_caption(f"{preview.tokens:,} tokens"), _transcript(preview.messages))
-    share = min(100.0, 100 * preview.tokens / limit)
+def preview_html(messages: Sequence[BaseMessage], tokens: int, limit: int | None) -> str:
+    if not limit:
+        return _frame(_caption(f"{tokens:,} tokens"), _transcript(messages))
+    share = min(100.0, 100 * tokens / limit)
     bar = (
         '<div style="height:8px;margin:4px 0 8px;background:rgba(150,150,150,.3)">'
         f'<div style="height:8px;width:{share:.0f}%;background:rgb(66,133,244)"></div></div>'
     )
-    caption = _caption(f"{preview.tokens:,} of {limit:,} tokens")
-    return _frame(caption, bar, _transcript(preview.messages))
+    caption = _caption(f"{tokens:,} of {limit:,} tokens")
+    return _frame(caption, bar, _transcript(messages))
 
 
 def settings_html(title: str, settings: Mapping[str, object]) -> str:
@@ -80,9 +74,7 @@ def settings_html(title: str, settings: Mapping[str, object]) -> str:
     return _frame(f'<b>{title}</b><table style="margin-left:0">', *rows, "</table>")
 
 
-def show_live(
-    text: str, pieces: Iterable[str], response: Callable[[], ChatResponse | None]
-) -> None:
+def show_live(text: str, pieces: Iterable[str], response: Callable[[], object]) -> None:
     """Redraw the cell's output as text arrives, and end with the whole response."""
     from IPython.display import HTML, display
 

@@ -66,7 +66,20 @@ class ChatResponse:
         return self.message
 
     def _repr_html_(self) -> str:
-        return display.response_html(self)
+        usage, facts = self.usage, [str(self.metadata["model"])]
+        if usage.total_tokens:
+            cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+            facts += [f"{usage.input_tokens:,} tokens in{cached}", f"{usage.output_tokens:,} out"]
+        return display.response_html(
+            self.message,
+            is_data=self.data is not None,
+            calls=[
+                display.call_html(call.name, call.arguments, call.result, call.is_error)
+                for call in self.tool_execution_requests
+            ],
+            sources=[source.page_content for source in self.sources],
+            facts=facts,
+        )
 
 
 @dataclass(frozen=True)
@@ -78,4 +91,4 @@ class Preview:
     max_tokens: int | None
 
     def _repr_html_(self) -> str:
-        return display.preview_html(self)
+        return display.preview_html(self.messages, self.tokens, self.max_tokens)
