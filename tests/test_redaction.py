@@ -1,7 +1,13 @@
 """What `redact: true` removes, and what it leaves."""
 
+import random
+import re
+import uuid
+from datetime import datetime, timedelta
+
 import pytest
 
+from coldagent.memory.cards import without_cards
 from tests.support.helpers import scripted, stored
 
 
@@ -28,3 +34,132 @@ def test_the_built_in_kinds(text, kept):
     agent, model = scripted(["ok"], memory={"redact": True})
     agent.chat(text)
     assert (model.prompts[0][0].text, stored(agent)[0]) == (text, kept or text)
+
+
+MARK = "[card number]"
+NETWORKS = {
+    "Visa": (["4"], [13, 16, 19]),
+    "Mastercard": (["51", "55", "2221", "2500", "2720"], [16]),
+    "American Express": (["34", "37"], [15]),
+    "Discover": (["6011", "644", "649", "65"], [16, 19]),
+    "Diners Club": (["300", "305", "3095", "36", "38", "39"], [14, 16]),
+    "JCB": (["3528", "3589"], [16, 19]),
+    "UnionPay": (["62", "8100"], [16]),
+    "UnionPay debit": (["62"], [17, 18, 19]),
+    "Maestro": (["5018", "5893", "6304", "6759"], [13, 14, 15, 16, 18, 19]),
+    "Mir": (["2200", "2204"], [16, 19]),
+    "RuPay, Elo and Troy": (["60", "508", "82", "5067", "6363", "9792"], [16]),
+}
+GROUPINGS = {13: [[4, 3, 3, 3]], 14: [[4, 6, 4]], 15: [[4, 6, 5]], 19: [[6, 13]]}
+
+
+def digits(chance, count):
+    return "".join(chance.choices("0123456789", k=count))
+
+
+def card(chance, network):
+    prefixes, lengths = NETWORKS[network]
+    prefix, length = chance.choice(prefixes), chance.choice(lengths)
+    body = prefix + digits(chance, length - len(prefix) - 1)
+    weighted = (int(digit) * (2 - at % 2) for at, digit in enumerate(reversed(body)))
+    rest = body + str(-sum(each // 10 + each % 10 for each in weighted) % 10)
+    groups = []
+    for width in chance.choice([[length], [4] * 5, *GROUPINGS.get(length, [])]):
+        groups.append(rest[:width])
+        rest = rest[width:]
+    return chance.choice("  --\xa0\u202f\u2013").join(filter(None, groups))
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{}",
+        "pay with {}.",
+        "cc{}exp",
+        "7,{},12/29",
+        "{} 12/29 123",
+        "No.{}",
+        "{}.0",
+        "q=pay+{}",
+        r"\u53f7{}\n",
+    ],
+)
+def test_a_card_goes_and_the_text_around_it_stays(network, text):
+    chance = random.Random(1)
+    for _ in range(200):
+        assert without_cards(text.format(card(chance, network))) == text.format(MARK)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{} 1229",
+        "{} 12 29 123",
+        "{} 12 2029",
+        "{} 0130 4321",
+        "4012 {}",
+        "2024-01-31 12 {} 150",
+        "{} {}",
+        "{} 1229 {} 0130 {}",
+        "Card and phone: {} 9123 4567",
+    ],
+)
+def test_a_card_goes_from_among_other_numbers(text):
+    chance = random.Random(2)
+    for _ in range(1000):
+        cards = [card(chance, chance.choice(list(NETWORKS))) for _ in range(text.count("{}"))]
+        left = without_cards(text.format(*cards))
+        # A neighbour that happens to pass for part of the card goes with it.
+        neighbours = iter(re.findall(r"\d+", text))
+        assert all(number in neighbours for number in re.findall(r"\d+", left)), cards
+
+
+def test_two_cards_leave_two_marks():
+    chance = random.Random(3)
+    for _ in range(500):
+        pair = f"{card(chance, 'Mastercard')} {card(chance, 'Mastercard')}"
+        assert without_cards(pair) == f"{MARK} {MARK}"
+
+
+def moment(chance):
+    return datetime(1990, 1, 1) + timedelta(seconds=chance.uniform(0, 1.5e9))
+
+
+def row(chance, count, low, high):
+    return " ".join(str(chance.randint(low, high)) for _ in range(count))
+
+
+NOT_CARDS = {
+    "epoch milliseconds": lambda c: str(c.randrange(10**12, 21 * 10**11)),
+    "epoch microseconds": lambda c: str(c.randrange(10**15, 21 * 10**14)),
+    "epoch nanoseconds": lambda c: str(c.randrange(10**18, 21 * 10**17)),
+    "stamps": lambda c: f"{moment(c):%Y%m%d%H%M%S%f}"[: c.choice([14, 17])],
+    "split stamps": lambda c: f"{moment(c):%Y%m%d-%H%M%S}",
+    "pairs of dates": lambda c: f"{moment(c):%Y-%m-%d} {moment(c):%Y-%m-%d}",
+    "pairs of dates, day first": lambda c: f"{moment(c):%d-%m-%Y} {moment(c):%d-%m-%Y}",
+    "pairs of compact dates": lambda c: f"{moment(c):%Y%m%d}-{moment(c):%Y%m%d}",
+    "fractions": lambda c: f"{c.random()} {c.uniform(-90, 90)} {c.random() / 1e9}",
+    "phone numbers": lambda c: f"+49{digits(c, 11)}, +62{digits(c, 11)}, +34 6{digits(c, 8)}",
+    "pairs of phone numbers": lambda c: "{}-{} {}-{}".format(*row(c, 4, 2000, 9999).split()),
+    "ISBNs": lambda c: f"978{digits(c, 10)} 978-3-{digits(c, 2)}-{digits(c, 6)}-0",
+    "IMEIs": lambda c: f"35{digits(c, 13)}",
+    "UUIDs": lambda c: str(uuid.UUID(f"abcd{digits(c, 16)}f{digits(c, 11)}")),
+    "hashes": lambda c: f"9f{digits(c, 16)}e{c.getrandbits(84):021x}",
+    "years": lambda c: row(c, c.randint(4, 12), 1900, 2099),
+    "small numbers": lambda c: row(c, 20, 0, 999),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_CARDS)
+def test_other_numbers_are_unchanged(kind):
+    chance = random.Random(4)
+    texts = [NOT_CARDS[kind](chance) for _ in range(2000)]
+    assert [text for text in texts if without_cards(text) != text] == []
+
+
+@pytest.mark.parametrize(("count", "percent"), [(4, 6), (5, 11), (6, 2), (10, 2), (30, 0)])
+def test_a_row_of_four_digit_numbers_seldom_passes_for_a_card(count, percent):
+    chance = random.Random(5)
+    rows = [row(chance, count, 1000, 9999) for _ in range(2000)]
+    assert sum(without_cards(text) != text for text in rows) <= 20 * percent

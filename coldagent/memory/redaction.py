@@ -1,7 +1,7 @@
 """Removing secrets from text before it is stored."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage
 from coldagent.config import dotted
 from coldagent.config.keys import fold, suggest
 from coldagent.errors import ConfigError
+from coldagent.memory.cards import without_cards
 from coldagent.messages import MEDIA_BLOCKS
 
 Rule = Callable[[str], str]
@@ -22,7 +23,6 @@ _EMAIL = (
     rf"(?:(?<=\\[nrt])|(?<![{_LETTERS}.%+-])(?!(?<=\\)[nrt]))[{_LETTERS}.%+'-]{{1,256}}"
     rf"@[{_LETTERS}-]{{1,63}}(?:\.[{_LETTERS}-]{{1,63}}){{1,8}}"
 )
-_DIGIT_RUN = r"(?<![0-9])[0-9](?:[ \xa0-]?[0-9]){12,}+"
 _API_KEY = r"""(?sx)
     -----BEGIN[ A-Z]{1,20}PRIVATE\ KEY----- .*? (?:-----END[ A-Z]{1,20}PRIVATE\ KEY-----|\Z)
   | (?: (?<![A-Za-z0-9_-]) | (?<=\\[nrt]) ) (?:
@@ -52,31 +52,7 @@ def _emails(text: str) -> str:
     return re.sub(_EMAIL, "[email]", text) if "@" in text else text
 
 
-def _cards(text: str) -> str:
-    return re.sub(_DIGIT_RUN, lambda run: "".join(_without_cards(run[0])), text)
-
-
-def _without_cards(run: str) -> Iterator[str]:
-    """A card may be any few groups of the run: an expiry date or another card can follow it."""
-    parts, at = re.split("([^0-9])", run), 0
-    while at < len(parts):
-        digits, card_end = "", 0
-        for end in range(at, min(at + 10, len(parts)), 2):
-            digits += parts[end]
-            if 13 <= len(digits) <= 19 and digits[0] in "23456" and _passes_luhn(digits):
-                card_end = end + 1
-        yield "[card number]" if card_end else parts[at]
-        at = card_end or at + 1
-        yield "".join(parts[at : at + 1])
-        at += 1
-
-
-def _passes_luhn(digits: str) -> bool:
-    doubled = digits[-2::-2].translate(str.maketrans("0123456789", "0246813579"))
-    return sum(map(int, digits[::-2] + doubled)) % 10 == 0
-
-
-_KINDS: dict[str, Rule] = {"api_keys": _api_keys, "emails": _emails, "cards": _cards}
+_KINDS: dict[str, Rule] = {"api_keys": _api_keys, "emails": _emails, "cards": without_cards}
 
 
 class Redactor:
