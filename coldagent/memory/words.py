@@ -6,6 +6,8 @@ from unicodedata import normalize
 MAX_QUERY_TERMS = 64
 SEARCHED_CHARACTERS = 2000
 _ACCENTS = re.compile("[\u0300-\u036f]")
+# Combining marks are never letters or spaces, but two half-width kana letters decompose into them.
+_MANY_MARKS = re.compile(r"((?:[^\w\s\x00-\x7f]|[\uff9e\uff9f]){32})")
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, where a space does not end each word.
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+"
@@ -17,7 +19,11 @@ def folded(text: str) -> str:
     """Without case, accents, or forms such as full-width letters."""
     if text.isascii():
         return text.lower()
-    return normalize("NFC", _ACCENTS.sub("", normalize("NFKD", text).casefold()))
+    # `normalize` sorts each run of marks in quadratic time. No real word has a run this long.
+    return "".join(
+        normalize("NFC", _ACCENTS.sub("", normalize("NFKD", piece).casefold()))
+        for piece in _MANY_MARKS.split(text)
+    )
 
 
 def searchable(text: str) -> str:
