@@ -1,8 +1,8 @@
 """From validated keys to a LangChain chat model."""
 
+import importlib
 import os
 import re
-import warnings
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -14,8 +14,11 @@ from coldagent.errors import ConfigError
 from coldagent.providers import quirks
 from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL, PROVIDERS, SYNONYMS, Provider, refuse
 from coldagent.providers.dialect import Dialect
+from coldagent.providers.wiring import client_arguments, rewired
 from coldagent.runtime import require
 
+TIMEOUT_SECONDS = 600
+CONNECT_SECONDS = 10
 _NOT_ARGUMENTS = {"provider", "model_name", "options", "response_format"}
 _CREDENTIAL_OPTIONS = re.compile("api_key|token_provider|ad_token|auth_token|credentials|vertexai")
 _NAMES = {fold(name): SYNONYMS.get(name, name) for name in [*PROVIDERS, *SYNONYMS]}
@@ -58,6 +61,8 @@ def _build_known(
     provider = PROVIDERS[name]
     refuse(name, given.keys() - provider.arguments.keys())
     _settle_key(name, provider, given, options)
+    if "timeout" in provider.arguments:
+        _settle_timeout(given, options)
     if provider.counts_first_attempt and "max_retries" in given:
         given["max_retries"] += 1
     arguments: dict[str, Any] = {
@@ -72,14 +77,30 @@ def _build_known(
         target[last] = value
     for key, value in options.items():
         ours = arguments.get(key)
-        arguments[key] = {**ours, **value} if isinstance(ours, dict) else value
+        arguments[key] = {**ours, **(value or {})} if isinstance(ours, dict) else value
     try:
         model_class = getattr(require(provider.module, provider.extra), provider.class_name)
     except ConfigError as error:
         raise ConfigError(f"provider: {error}") from error.__cause__
-    model: BaseChatModel = model_class(**arguments)
-    quirks.finish(model, name, given)
+    arguments |= client_arguments(name, arguments, CONNECT_SECONDS)
+    model: BaseChatModel = rewired(model_class(**arguments), CONNECT_SECONDS)
+    if name in ("openai", "azure_openai"):
+        quirks.finish_openai(model, name, given)
     return model
+
+
+def _settle_timeout(given: dict[str, Any], options: dict[str, Any]) -> None:
+    if options.keys() & {"timeout", "request_timeout", "default_request_timeout"}:
+        return
+    seconds = given.get("timeout", TIMEOUT_SECONDS)
+    client = options.get("http_client") or options.get("http_async_client")
+    theirs = getattr(client, "timeout", None)
+    if theirs is None:
+        given["timeout"] = seconds
+    elif "timeout" in given or theirs == type(theirs)(5):  # httpx's default, so nobody's choice
+        given["timeout"] = type(theirs)(seconds, connect=min(seconds, CONNECT_SECONDS))
+    else:
+        given["timeout"] = theirs
 
 
 def _settle_key(
@@ -108,15 +129,21 @@ def _build_other(
     known = {fold(name): name for name in chat_models._BUILTIN_PROVIDERS}
     if fold(provider) not in known:
         raise ConfigError(unknown)
+    name = known[fold(provider)]
+    module, class_name, *_ = chat_models._BUILTIN_PROVIDERS[name]
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*model_kwargs")  # refused just below instead
-            model: BaseChatModel = chat_models.init_chat_model(
-                model_name, model_provider=known[fold(provider)], **{**given, **options}
-            )
+        fields = getattr(importlib.import_module(module), class_name).model_fields
+    except ImportError as error:
+        package = module.partition(".")[0].replace("_", "-")
+        raise ConfigError(f"provider: {provider} needs a package: pip install {package}") from error
+    accepted = {each for key, field in fields.items() for each in (key, field.alias)}
+    refuse(provider, given.keys() - accepted)
+    if "timeout" in accepted:
+        _settle_timeout(given, options)
+    try:
+        model: BaseChatModel = chat_models.init_chat_model(
+            model_name, model_provider=name, **{**given, **options}
+        )
     except ImportError as error:
         raise ConfigError(f"provider: {error}") from error
-    fields = type(model).model_fields
-    accepted = {name for key, field in fields.items() for name in (key, field.alias)}
-    refuse(provider, given.keys() - accepted)
-    return model
+    return rewired(model, CONNECT_SECONDS)

@@ -1,81 +1,111 @@
-"""Keeping a provider client's connections to the process and event loop that opened them.
+"""HTTP connections that stay with the process and event loop that opened them.
 
-The providers' HTTP clients hold one pool for life. On a second event loop it fails with "Event
-loop is closed", after the request was sent. After a fork, parent and child write to one socket
-and can read each other's replies. Each pool is therefore swapped for one that makes a copy of it
-per process or loop. httpx has no public way to do that to a client that LangChain made.
+A stock client holds one pool for life. On a second event loop it fails with "Event loop is
+closed", after the request was sent. After a fork, parent and child write to one socket and can
+read each other's replies.
 """
 
-import copy
+import importlib
+import os
+import socket
+import ssl
 import weakref
-from functools import partial
-from typing import Any, Self
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any
+from urllib.request import getproxies
 
-from coldagent.providers.dialect import chat_models_in
 from coldagent.runtime import PerLoop, PerProcess
 
-_CLIENT_PATHS = (
-    *("root_client._client", "root_async_client._client"),  # OpenAI and Azure
-    *("_client._client", "_async_client._client"),  # Anthropic and Ollama
-    *("client", "async_client"),  # Mistral
-    *("client._api_client._httpx_client", "client._api_client._async_httpx_client"),  # Gemini
-)
+# As the OpenAI and Anthropic clients do: a silent wait for a long reply must survive a NAT.
+_PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in _PROBES.items()
+    if hasattr(socket, name)
+]
+_FOR_POOL = "verify", "cert", "trust_env", "http1", "http2", "limits", "proxy", "socket_options"
 
 
-def isolate_connections(runnable: object) -> None:
-    for model in chat_models_in(runnable):
-        for path in _CLIENT_PATHS:
-            client: Any = model
-            for name in path.split("."):
-                client = getattr(client, name, None)
-            if not hasattr(client, "_mounts"):
-                continue
-            for transport in client._transport, *client._mounts.values():
-                if hasattr(pool := getattr(transport, "_pool", None), "_connections"):
-                    is_async = hasattr(pool, "handle_async_request")
-                    transport._pool = _PoolPerLoop(pool) if is_async else _PoolPerProcess(pool)
+class Transport:
+    """A sync and async httpx transport. Models share it, so closing one's client leaves it open."""
+
+    def __init__(self, httpx: Any, connect: float | None, arguments: dict[str, Any]) -> None:
+        self._connect = connect
+        limits = httpx.Limits(max_connections=1000, max_keepalive_connections=100)
+        arguments = {"limits": limits, **arguments}
+        socket_options = arguments.pop("socket_options", _KEEP_ALIVE)
+        # Only a whole client knows httpx's rules for HTTPS_PROXY and NO_PROXY.
+        self._by_client = arguments.get("trust_env", True) and bool(getproxies().keys() - {"no"})
+        if self._by_client:
+            pool, async_pool = httpx.Client, httpx.AsyncClient
+        else:
+            pool, async_pool = httpx.HTTPTransport, httpx.AsyncHTTPTransport
+            arguments["socket_options"] = socket_options
+        self._pools = PerProcess(lambda: pool(**arguments))
+        self._async_pools = PerProcess(
+            lambda: PerLoop(lambda: async_pool(**arguments), lambda opened: opened.aclose())
+        )
+        weakref.finalize(self, _close, self._pools)
+
+    def handle_request(self, request: Any) -> Any:
+        self._limit_connecting(request)
+        pool = self._pools.get()
+        return pool.send(request, stream=True) if self._by_client else pool.handle_request(request)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        self._limit_connecting(request)
+        pool = await self._async_pools.get().get()
+        if self._by_client:
+            return await pool.send(request, stream=True)
+        return await pool.handle_async_request(request)
+
+    def _limit_connecting(self, request: Any) -> None:
+        """Some clients take only one number for all phases. Unequal ones were the app's choice."""
+        timeout = request.extensions.get("timeout", {})
+        if self._connect and (seconds := timeout.get("read")) and timeout["connect"] == seconds:
+            request.extensions["timeout"] = {**timeout, "connect": min(seconds, self._connect)}
 
 
-def _empty_copy(pool: Any) -> Any:
-    fresh = copy.copy(pool)
-    fresh._connections, fresh._requests = [], []
-    fresh._optional_thread_lock = type(pool._optional_thread_lock)()
-    return fresh
-
-
-def _close(original: Any, copies: PerProcess[Any]) -> None:
-    for pool in filter(None, (original, copies.pop())):
+def _close(pools: PerProcess[Any]) -> None:
+    if pool := pools.pop():
         pool.close()
 
 
-class _PoolPerProcess:
-    def __init__(self, pool: Any) -> None:
-        self._pools = PerProcess(lambda: _empty_copy(pool))
-        self.close = partial(_close, pool, self._pools)
-        weakref.finalize(self, self.close)  # some clients never close their pool
-
-    def handle_request(self, request: Any) -> Any:
-        return self._pools.get().handle_request(request)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
+def transport(
+    library: str, server: object, connect: float | None, client_arguments: Mapping[str, Any]
+) -> Transport:
+    """The transport for a client of `library` (httpx or httpx2) with these arguments."""
+    given = {k: v for k, v in client_arguments.items() if k in _FOR_POOL and v is not None}
+    if given.keys() - {"proxy"}:
+        return _new(library, connect, given)
+    environment = ssl_context(library), *getproxies().items()
+    return _shared(library, connect, given.get("proxy"), str(server), environment)
 
 
-class _PoolPerLoop:
-    def __init__(self, pool: Any) -> None:
-        self._pools = PerLoop(lambda: _empty_copy(pool), lambda opened: opened.aclose())
+@lru_cache
+def _shared(library: str, connect: float | None, proxy: object, *apart: object) -> Transport:
+    """So that a model built per request finds an open connection. `apart` only keys the cache."""
+    return _new(library, connect, {"verify": ssl_context(library), "proxy": proxy})
 
-    async def handle_async_request(self, request: Any) -> Any:
-        return await (await self._pools.get()).handle_async_request(request)
 
-    async def aclose(self) -> None:
-        await self._pools.aclose()
+def _new(library: str, connect: float | None, arguments: dict[str, Any]) -> Transport:
+    return _transport_class(library)(importlib.import_module(library), connect, arguments)
 
-    async def __aenter__(self) -> Self:
-        return self
 
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
+@cache
+def _transport_class(library: str) -> type[Transport]:
+    # The SDKs tell the two libraries apart by a transport's base classes.
+    httpx = importlib.import_module(library)
+    return type("Transport", (Transport, httpx.BaseTransport, httpx.AsyncBaseTransport), {})
+
+
+def ssl_context(library: str) -> ssl.SSLContext:
+    """The library's default, made once: reading the certificates takes longer than many calls."""
+    return _ssl_context(library, os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+
+
+@cache
+def _ssl_context(library: str, *apart: object) -> ssl.SSLContext:
+    context: ssl.SSLContext = importlib.import_module(library).create_ssl_context()
+    return context

@@ -12,6 +12,7 @@ from coldagent.errors import ConfigError
 from coldagent.messages import blocks_of, with_content
 
 CACHE_MARKER = {"type": "ephemeral"}
+WRAPPED = "bound", "runnable", "default"
 _FAMILIES = {
     "BaseChatOpenAI": "openai",
     "ChatAnthropic": "anthropic",
@@ -26,7 +27,7 @@ def chat_models_in(model: object) -> Iterator[BaseChatModel]:
     if isinstance(model, BaseChatModel):
         yield model
     elif isinstance(model, Runnable):
-        for attribute in "bound", "runnable", "default":
+        for attribute in WRAPPED:
             yield from chat_models_in(vars(model).get(attribute))
         for fallback in vars(model).get("fallbacks", ()):
             yield from chat_models_in(fallback)
@@ -36,7 +37,7 @@ class Dialect:
     def __init__(self, model: object) -> None:
         models = list(chat_models_in(model))
         self._model: Any = models[0]
-        families = {_family(each) for each in models}
+        families = {family_of(each) for each in models}
         # Fallbacks to another provider get nothing that only one of them would understand.
         self.family = families.pop() if len(families) == 1 else None
         names = (getattr(self._model, name, None) for name in ("model_name", "model", "model_id"))
@@ -95,6 +96,6 @@ class Dialect:
         return [*messages[: stable - 1], marked, *messages[stable:]], {}
 
 
-def _family(model: BaseChatModel) -> str | None:
+def family_of(model: BaseChatModel) -> str | None:
     names = (kind.__name__ for kind in type(model).__mro__)
     return next((_FAMILIES[name] for name in names if name in _FAMILIES), None)

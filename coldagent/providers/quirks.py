@@ -40,15 +40,8 @@ def prepare(
     return _WHOLE_STREAMS if name == "openai" else {}
 
 
-def finish(model: Any, name: str, given: dict[str, Any]) -> None:
+def finish_openai(model: Any, name: str, given: dict[str, Any]) -> None:
     """Correct what the class could not be told through its arguments."""
-    if name in ("openai", "azure_openai"):
-        _finish_openai(model, name, given)
-    elif name == "gemini":
-        _prefer_httpx(model)
-
-
-def _finish_openai(model: Any, name: str, given: dict[str, Any]) -> None:
     if Dialect(model).uses_responses_api():
         refuse("OpenAI's Responses API", given.keys() & _NOT_IN_RESPONSES_API)
     elif (
@@ -62,14 +55,6 @@ def _finish_openai(model: Any, name: str, given: dict[str, Any]) -> None:
         model.max_tokens = None
     if "temperature" in given and model.temperature is None:
         _log_dropped_temperature(model.model_name)
-
-
-def _prefer_httpx(gemini: Any) -> None:
-    """Left alone, its client warns and leaves a connection open on every event loop."""
-    client = gemini.client._api_client
-    client._http_options.httpx_async_client = client._async_httpx_client
-    if client._async_httpx_client:
-        client._async_httpx_client._per_loop = False  # `isolate_connections` does this, and closes
 
 
 @cache

@@ -11,8 +11,8 @@ from coldagent.config.keys import fold, suggest
 from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
 from coldagent.providers.build import build_model
-from coldagent.providers.connections import isolate_connections
 from coldagent.providers.dialect import chat_models_in
+from coldagent.providers.wiring import rewired
 
 
 def resolve_model(
@@ -21,7 +21,7 @@ def resolve_model(
     if next(chat_models_in(given), None):
         if extra_keys:
             raise ConfigError(f"{next(iter(extra_keys))}: set this on the LangChain model itself.")
-        model = cast("Runnable[Any, AIMessage]", given)
+        model = rewired(cast("Runnable[Any, AIMessage]", given))
     elif isinstance(given, str) or (given is None and not extra_keys):
         overrides = {fold(key): value for key, value in extra_keys.items()}
         keys, path = _from_settings(given, context, path)
@@ -33,7 +33,6 @@ def resolve_model(
             f"{path or 'ChatModel'}: expected a dict of keys, a name from the settings or a "
             f"LangChain chat model, not {type(given).__name__}."
         )
-    isolate_connections(model)
     return model
 
 
