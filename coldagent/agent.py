@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig
 
 from coldagent import display, flow
 from coldagent.chat_model import ChatModel
@@ -16,17 +15,15 @@ from coldagent.config.arguments import AgentArguments
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
 from coldagent.errors import ConfigError, RequestError
+from coldagent.memory.archive import Archive
 from coldagent.memory.controls import Memory
-from coldagent.memory.conversation import Conversation
-from coldagent.memory.policy import Policy
 from coldagent.memory.preferences import Preferences, set_persona
 from coldagent.providers.resolve import resolve_model
-from coldagent.request import OMITTED, Id, RequestLike, UserId, parse_request, persona_text
+from coldagent.request import OMITTED, Id, RequestLike, UserId, persona_text
 from coldagent.streams import AsyncChatStream, ChatStream
-from coldagent.tools.delegate import delegation_tool
-from coldagent.turn.engine import RunningTurn
-from coldagent.turn.parts import Parts
-from coldagent.turn.runnable import TurnRunnable
+from coldagent.turn.assistant import Assistant
+from coldagent.turn.delegate import DelegationTool, delegation_tool
+from coldagent.turn.with_history import TurnWithHistory
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -73,65 +70,58 @@ class Agent(Runnable[RequestLike, AIMessage]):
         if memory and memory.summarize and (other := memory.summarize.chat_model) is not None:
             summary_model = _model(other, context, "chat_memory.summarize.chat_model")
         self.name = keys.name
-        self._parts = Parts(keys, model, context)
-        self._policy = Policy(
-            memory, keys.name, self._parts.dialect.model_name, summary_model, context
-        )
-        self.memory = Memory(self._policy)
-        self.preferences = Preferences(self._policy)
+        self._assistant = assistant = Assistant(keys, model, context)
+        model_name = assistant.model.dialect.model_name
+        self._archive = archive = Archive(memory, keys.name, model_name, summary_model, context)
+        tools = assistant.toolbox.tools if assistant.toolbox else []
+        delegates = {t.name: t.agent.memory for t in tools if isinstance(t, DelegationTool)}
+        self.memory = Memory(archive, delegates)
+        self.preferences = Preferences(archive)
+        needs_session = memory is not None and memory.per_user is not False
+        self.runnable = TurnWithHistory(assistant, archive.history, needs_session)
 
     def chat(
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
     ) -> ChatResponse:
-        """One turn. It is stored whole before this returns, or not at all."""
-        turn = self._turn(request, user_id, conversation)
+        """One turn. It is stored before this returns."""
+        turn = self.runnable.turn(request, user_id, conversation)
         return flow.run(turn.run(None, streaming=False))
 
     async def achat(
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
     ) -> ChatResponse:
-        turn = self._turn(request, user_id, conversation)
+        turn = self.runnable.turn(request, user_id, conversation)
         return await flow.arun(turn.run(None, streaming=False))
 
     def chat_stream(
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
     ) -> ChatStream:
         """The reply's text as it comes. `.response` is there once it ends."""
-        turn = self._turn(request, user_id, conversation)
+        turn = self.runnable.turn(request, user_id, conversation)
         return ChatStream(flow.stream(turn.run(None, streaming=True)))
 
     def achat_stream(
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
     ) -> AsyncChatStream:
-        turn = self._turn(request, user_id, conversation)
+        turn = self.runnable.turn(request, user_id, conversation)
         return AsyncChatStream(flow.astream(turn.run(None, streaming=True)))
 
     def _preview(
         self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
     ) -> flow.Flow[Preview]:
         """What `chat` would send. It calls no chat model and writes nothing."""
-        return self._turn(request, user_id, conversation).preview()
+        return self.runnable.turn(request, user_id, conversation).preview()
 
     def _system_message(self, text: str, user_id: UserId = OMITTED) -> flow.Flow[None]:
         """Set the persona; with a user, store it for that user only. "" removes it."""
         if user_id is OMITTED:
-            self._parts.persona = persona_text(text)
+            self._assistant.persona = persona_text(text)
         else:
-            yield from set_persona(self._policy, user_id, persona_text(text))
+            yield from set_persona(self._archive, user_id, persona_text(text))
 
     preview, apreview = flow.sync_form(_preview), flow.async_form(_preview)
     system_message = systemMessage = flow.sync_form(_system_message)
     asystem_message = flow.async_form(_system_message)
-
-    @cached_property
-    def runnable(self) -> Runnable[RequestLike, AIMessage]:
-        """With memory, a `RunnableWithMessageHistory`."""
-        if not self._policy.remembers:
-            return TurnRunnable(self._parts, self._caller_in)
-        from coldagent.turn.with_history import TurnWithHistory
-
-        needs_session = self._policy.keys.per_user is not False
-        return TurnWithHistory(self._parts, self.memory.history, needs_session)
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -140,12 +130,12 @@ class Agent(Runnable[RequestLike, AIMessage]):
     def invoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
-        return self.runnable.invoke(input, _checked(config), **kwargs)
+        return cast("AIMessage", self.runnable.invoke(input, _checked(config), **kwargs))
 
     async def ainvoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
-        return await self.runnable.ainvoke(input, _checked(config), **kwargs)
+        return cast("AIMessage", await self.runnable.ainvoke(input, _checked(config), **kwargs))
 
     def stream(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
@@ -165,15 +155,15 @@ class Agent(Runnable[RequestLike, AIMessage]):
 
     def check(self) -> dict[str, object]:
         """Reach the store and the MCP servers, and describe the agent. It calls no model."""
-        flow.run(Conversation(self._policy, "coldagent check").view())
-        flow.run(self._parts.open_tools())
+        flow.run(self._archive.history("coldagent check").load())
+        flow.run(self._assistant.open_tools())
         return self._description()
 
     def close(self) -> None:
         """Stop the MCP servers that it started, and close connections that no other agent uses."""
-        if self._parts.toolbox:
-            self._parts.toolbox.close()
-        self._policy.close()
+        if self._assistant.toolbox:
+            self._assistant.toolbox.close()
+        self._archive.close()
 
     def __enter__(self) -> Self:
         return self
@@ -188,15 +178,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         return display.settings_html("Agent", self._description())
 
     def _description(self) -> dict[str, object]:
-        return self._parts.description() | self._policy.description()
-
-    def _turn(self, request: RequestLike, user_id: UserId, conversation: Id | None) -> RunningTurn:
-        located = Conversation(self._policy, user_id, conversation)
-        return RunningTurn(self._parts, located, parse_request(request))
-
-    def _caller_in(self, config: RunnableConfig | None) -> Conversation:
-        given = ensure_config(config)["configurable"]
-        return Conversation(self._policy, given.get("session_id"), given.get("conversation_id"))
+        return self._assistant.description() | self._archive.description()
 
 
 def _checked(config: RunnableConfig | None) -> RunnableConfig | None:

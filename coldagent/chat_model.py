@@ -13,17 +13,18 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from coldagent import flow
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
-from coldagent.memory.conversation import Conversation
-from coldagent.memory.policy import Policy
+from coldagent.memory.archive import Archive
 from coldagent.providers.dialect import Dialect
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, RequestLike, parse_request
 from coldagent.streams import AsyncChatStream, ChatStream
-from coldagent.turn.engine import RunningTurn
-from coldagent.turn.parts import Parts
+from coldagent.turn.assistant import Assistant
+from coldagent.turn.engine import Engine
 
 if TYPE_CHECKING:
     from coldagent.config.settings import Settings
+    from coldagent.events import Output
+    from coldagent.memory.history import History
     from coldagent.response import ChatResponse
 
 
@@ -87,11 +88,10 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
         return f"<ChatModel {Dialect(self.runnable).model_name}>"
 
     @cached_property
-    def _stateless(self) -> tuple[Parts, Conversation]:
-        parts = Parts(AgentKeys(), self.runnable, Context())
-        parts.name = "ChatModel"
-        policy = Policy(None, None, parts.dialect.model_name, self.runnable, Context())
-        return parts, Conversation(policy, OMITTED)
+    def _stateless(self) -> tuple[Assistant, History]:
+        assistant = Assistant(AgentKeys(name="ChatModel"), self.runnable, Context())
+        archive = Archive(None, None, assistant.model.dialect.model_name, self.runnable, Context())
+        return assistant, archive.history(OMITTED)
 
-    def _turn(self, request: RequestLike, streaming: bool) -> flow.Flow[ChatResponse]:
-        return RunningTurn(*self._stateless, parse_request(request)).run(None, streaming=streaming)
+    def _turn(self, request: RequestLike, streaming: bool) -> flow.Emitting[Output, ChatResponse]:
+        return Engine(*self._stateless, parse_request(request)).run(None, streaming=streaming)

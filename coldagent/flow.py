@@ -1,13 +1,13 @@
 """Logic written once, as a generator without I/O, and the drivers that run it.
 
-A flow yields a `Step` when it needs I/O and is resumed with the result or the exception. Anything
-else that it yields is streamed. `run`, `arun`, `stream` and `astream` drive it.
+A flow yields a `Step` when it needs I/O and is resumed with the result or the exception. An
+emitting flow also yields events, which `stream` and `astream` pass on and `run` and `arun` skip.
 """
 
 import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
-from concurrent.futures import Executor
+from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, wraps
@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from langchain_core.runnables.config import ContextThreadPoolExecutor
 
-from coldagent.runtime import LoopThread, PerProcess, awaited
+from coldagent.runtime import LoopThread, PerProcess, awaited, on_thread
 
+E = TypeVar("E")
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -31,7 +32,8 @@ class Step(NamedTuple):
     args: tuple[Any, ...]
 
 
-Flow = Generator[Any, Any, T]
+Flow = Generator[Step, Any, T]
+Emitting = Generator[Step | E, Any, T]
 
 
 class AbandonedError(BaseException):
@@ -43,9 +45,8 @@ class _Finished(NamedTuple):
 
 
 _background = PerProcess(LoopThread)
-# Apart from each other and from asyncio's few threads, so that slow tools hold up no other turn.
-_own_threads = PerProcess[Executor](lambda: ContextThreadPoolExecutor(MAX_THREADS))
-_app_threads = PerProcess[Executor](lambda: ContextThreadPoolExecutor(MAX_THREADS))
+_threads = PerProcess(lambda: ContextThreadPoolExecutor(MAX_THREADS))  # asyncio's own are few
+_shielded: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
 
 
 def either(
@@ -58,13 +59,15 @@ def either(
 
 def threaded(function: Callable[..., T], *args: Any) -> Flow[T]:
     """Call a function that may block, off the event loop if there is one."""
-    return either(function, partial(_off_loop, _own_threads, function), *args)
+    return either(function, partial(_in_pool, function), *args)
 
 
-def _off_loop(
-    threads: PerProcess[Executor], function: Callable[..., T], *args: Any
-) -> Awaitable[T]:
-    return asyncio.get_running_loop().run_in_executor(threads.get(), function, *args)
+def _in_pool(function: Callable[..., T], *args: Any) -> Awaitable[T]:
+    return asyncio.get_running_loop().run_in_executor(_threads.get(), function, *args)
+
+
+def _on_own_thread(function: Callable[..., T], *args: Any) -> Awaitable[T]:
+    return asyncio.wrap_future(on_thread(function, *args))
 
 
 def resolved(value: Any) -> Flow[Any]:
@@ -78,7 +81,7 @@ def call(function: Callable[..., Any], *args: Any) -> Flow[Any]:
     """Call an app's function, which may be sync or async, under any driver."""
     if inspect.iscoroutinefunction(function):
         return (yield from resolved(function(*args)))
-    result = yield from either(function, partial(_off_loop, _app_threads, function), *args)
+    result = yield from either(function, partial(_on_own_thread, function), *args)
     return (yield from resolved(result))
 
 
@@ -91,7 +94,7 @@ def as_async(function: Callable[P, T]) -> Callable[P, Awaitable[T]]:
     return immediate
 
 
-def with_variable(variable: ContextVar[Any], value: object, flow: Flow[T]) -> Flow[T]:
+def with_variable(variable: ContextVar[Any], value: object, flow: Emitting[E, T]) -> Emitting[E, T]:
     """Run a flow with a context variable set, except while its stream's reader has control."""
     resume: Callable[[Any], Any] = flow.send
     given: Any = None
@@ -118,26 +121,47 @@ def with_variable(variable: ContextVar[Any], value: object, flow: Flow[T]) -> Fl
             outer = variable.get()  # the reader may resume it from another context
 
 
-def parallel(flows: Sequence[Flow[T]]) -> Flow[list[T]]:
-    """Run flows at the same time, and return their results in order."""
+def parallel(flows: Sequence[Flow[E]]) -> Emitting[E, None]:
+    """Run flows at the same time, and emit each one's result when it is ready."""
     if len(flows) == 1:
-        return [(yield from flows[0])]
-    return (yield from either(_run_on_threads, _run_as_tasks, flows))
-
-
-def _run_on_threads(flows: Sequence[Flow[T]]) -> list[T]:
-    threads = ContextThreadPoolExecutor(MAX_THREADS)
+        yield (yield from flows[0])
+        return
+    jobs: list[Any] = yield Step(_start_threads, _start_tasks, (flows,))
     try:
-        return list(threads.map(run, flows))
+        while jobs:
+            finished, _ = yield Step(_wait, _await, (jobs,))
+            for job in [job for job in jobs if job in finished]:
+                jobs.remove(job)
+                yield job.result()
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+        for job in jobs:
+            job.cancel()
 
 
-async def _run_as_tasks(flows: Sequence[Flow[T]]) -> list[T]:
-    return await asyncio.gather(*map(arun, flows))
+_wait = partial(futures.wait, return_when=futures.FIRST_COMPLETED)
+_await = partial(asyncio.wait, return_when=asyncio.FIRST_COMPLETED)
 
 
-def _advance(flow: Flow[Any], error: BaseException | None = None) -> Any:
+def _start_threads(flows: Sequence[Flow[T]]) -> list[futures.Future[T]]:
+    return [on_thread(run, flow) for flow in flows]
+
+
+async def _start_tasks(flows: Sequence[Flow[T]]) -> list[asyncio.Task[T]]:
+    return [asyncio.create_task(arun(flow)) for flow in flows]
+
+
+def shielded(flow: Flow[T]) -> Flow[T]:
+    """Finish a flow even if its task is cancelled, which web servers do again at every await."""
+    return either(run, _shield, flow)
+
+
+def _shield(flow: Flow[T]) -> Awaitable[T]:
+    _shielded.add(task := asyncio.create_task(arun(flow)))
+    task.add_done_callback(_shielded.discard)
+    return asyncio.shield(task)
+
+
+def _advance(flow: Emitting[Any, Any], error: BaseException | None = None) -> Any:
     result = None
     while True:
         try:
@@ -152,7 +176,7 @@ def _advance(flow: Flow[Any], error: BaseException | None = None) -> Any:
             error = raised
 
 
-async def _aadvance(flow: Flow[Any], error: BaseException | None = None) -> Any:
+async def _aadvance(flow: Emitting[Any, Any], error: BaseException | None = None) -> Any:
     result = None
     while True:
         try:
@@ -167,19 +191,19 @@ async def _aadvance(flow: Flow[Any], error: BaseException | None = None) -> Any:
             error = raised
 
 
-def run(flow: Flow[T]) -> T:
+def run(flow: Emitting[Any, T]) -> T:
     while not isinstance(outcome := _advance(flow), _Finished):
         pass
     return cast("T", outcome.result)
 
 
-async def arun(flow: Flow[T]) -> T:
+async def arun(flow: Emitting[Any, T]) -> T:
     while not isinstance(outcome := await _aadvance(flow), _Finished):
         pass
     return cast("T", outcome.result)
 
 
-def stream(flow: Flow[Any]) -> Generator[Any]:
+def stream(flow: Emitting[E, Any]) -> Generator[E]:
     while not isinstance(piece := _advance(flow), _Finished):
         try:
             yield piece
@@ -189,7 +213,7 @@ def stream(flow: Flow[Any]) -> Generator[Any]:
             raise
 
 
-async def astream(flow: Flow[Any]) -> AsyncGenerator[Any]:
+async def astream(flow: Emitting[E, Any]) -> AsyncGenerator[E]:
     while not isinstance(piece := await _aadvance(flow), _Finished):
         try:
             yield piece

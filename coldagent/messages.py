@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 M = TypeVar("M", bound=BaseMessage)
 Block = str | dict[str, Any]
 
+MAX_RESULT_CHARACTERS = 200_000
 CUT_MARK = "\n[truncated to fit]"
 _REASONING_BLOCKS = {"reasoning", "redacted_thinking", "thinking"}
 _REASONING_KEYS = {"reasoning", "reasoning_content"}
@@ -107,6 +108,24 @@ def with_preface(message: M, preface: str) -> M:
     if isinstance(message.content, str):
         return with_content(message, preface + message.content)
     return with_content(message, [{"type": "text", "text": preface}, *message.content])
+
+
+def capped(message: M) -> M:
+    """A tool's result, no longer than is ever sent."""
+    if message.type == "tool" and len(text := text_of(message)) > MAX_RESULT_CHARACTERS:
+        return with_text(message, text[:MAX_RESULT_CHARACTERS] + CUT_MARK)
+    return message
+
+
+def without_media(message: M) -> M:
+    if not any(map(_is_media, blocks := blocks_of(message))):
+        return message
+    mark = {"type": "text", "text": f"{CUT_MARK} A picture or file was here.\n"}
+    return with_content(message, [mark if _is_media(block) else block for block in blocks])
+
+
+def _is_media(block: Block) -> bool:
+    return isinstance(block, dict) and block.get("type") in MEDIA_BLOCKS
 
 
 def without_reasoning(message: M) -> M:

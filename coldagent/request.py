@@ -67,7 +67,10 @@ def id_text(value: object, what: str) -> str:
 class Request:
     messages: list[BaseMessage] = field(repr=False)
     """Ends with the user's message, and holds no system message."""
-    system_message: str | None = field(default=None, repr=False)
+    instructions: str = field(default="", repr=False)
+    """The system messages that came with them, which are added to the agent's persona."""
+    persona: str | None = field(default=None, repr=False)
+    """Replaces the agent's."""
     schema: Any = None
 
 
@@ -94,9 +97,8 @@ def parse_request(given: RequestLike) -> Request:
     if isinstance(said := keys.user_message, Mapping):
         said = _UserMessageKeys.parse(said, path="request.user_message", error=RequestError).message
     request = _from_messages(said)
-    if keys.system_message is None:
-        return Request(request.messages, request.system_message, keys.reply_schema)
-    return Request(request.messages, persona_text(keys.system_message), keys.reply_schema)
+    persona = None if keys.system_message is None else persona_text(keys.system_message)
+    return Request(request.messages, request.instructions, persona, keys.reply_schema)
 
 
 def persona_text(text: object) -> str:
@@ -133,7 +135,7 @@ def _from_messages(given: object) -> Request:
         raise RequestError("A request must end with a user message.")
     if not text_of(last).strip() and all(map(is_text, blocks_of(last))):
         raise RequestError("The message is blank. Send some text, an image or a file.")
-    return Request(messages, well_formed("\n\n".join(system)) if system else None)
+    return Request(messages, well_formed("\n\n".join(system)))
 
 
 def check_size(content: object) -> None:

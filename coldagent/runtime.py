@@ -7,11 +7,11 @@ import threading
 import warnings
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from types import ModuleType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from coldagent.errors import ConfigError
 
@@ -54,6 +54,38 @@ class PerProcess(Generic[T]):
 
     def pop(self) -> T | None:
         return self._values.pop(os.getpid(), None)
+
+
+def on_thread(function: Callable[..., T], *args: Any) -> Future[T]:
+    """Start a call on a daemon thread. A pool's threads would keep the process from exiting."""
+    future = Future[T]()
+
+    def work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
+    return future
+
+
+class Guard:
+    """A lock that Ctrl-C cannot leave held."""
+
+    def __init__(self) -> None:
+        self._lock = PerProcess(threading.RLock)
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        lock = self._lock.get()
+        try:
+            with lock:
+                return function(*args)
+        except BaseException:
+            with suppress(RuntimeError):  # an interrupt can land between `with` and its block
+                lock.release()
+            raise
 
 
 class KeyedLocks:
@@ -125,8 +157,7 @@ class LoopThread:
     def run(self, work: Awaitable[T]) -> T:
         if _called_from.get(None) is self:
             # A coroutine of this very loop is waiting for the caller, and would do so forever.
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(copy_context().run, asyncio.run, awaited(work)).result()
+            return on_thread(lambda: asyncio.run(awaited(work))).result()
         future = self.submit(work)
         try:
             return future.result()

@@ -1,4 +1,4 @@
-"""A reply as it is written. The turn is stored only if the stream is read to its end."""
+"""A reply as it is written. Its answer is stored only if the stream is read to its end."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import closing
@@ -6,6 +6,7 @@ from typing import Self
 
 from coldagent import display
 from coldagent.errors import RequestError
+from coldagent.events import Output, TextEvent
 from coldagent.response import ChatResponse
 
 
@@ -18,17 +19,22 @@ class _Ending:
             raise RequestError("The response exists only once the stream has been read to its end.")
         return self._response
 
+    def _text_of(self, piece: Output) -> str:
+        if isinstance(piece, ChatResponse):
+            self._response = piece
+        return piece.text if isinstance(piece, TextEvent) else ""
+
 
 class ChatStream(_Ending, Iterator[str]):
-    def __init__(self, pieces: Generator[str | ChatResponse]) -> None:
+    def __init__(self, pieces: Generator[Output]) -> None:
         self._pieces = pieces
         self._read: list[str] = []
 
     def __next__(self) -> str:
-        while isinstance(piece := next(self._pieces), ChatResponse):
-            self._response = piece
-        self._read.append(piece)
-        return piece
+        while not (text := self._text_of(next(self._pieces))):
+            pass
+        self._read.append(text)
+        return text
 
     def close(self) -> None:
         """Abandon the turn, and free its connection."""
@@ -46,13 +52,13 @@ class ChatStream(_Ending, Iterator[str]):
 
 
 class AsyncChatStream(_Ending, AsyncIterator[str]):
-    def __init__(self, pieces: AsyncGenerator[str | ChatResponse]) -> None:
+    def __init__(self, pieces: AsyncGenerator[Output]) -> None:
         self._pieces = pieces
 
     async def __anext__(self) -> str:
-        while isinstance(piece := await anext(self._pieces), ChatResponse):
-            self._response = piece
-        return piece
+        while not (text := self._text_of(await anext(self._pieces))):
+            pass
+        return text
 
     async def aclose(self) -> None:
         """Abandon the turn, and free its connection."""

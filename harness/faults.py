@@ -41,7 +41,7 @@ def _reply(prompt):
 
 def keeping_agent(url):
     """Each of its turns is four messages, and it keeps them all."""
-    memory = {"persistent_store": url, "max_messages": 4, "keep_messages": 1_000_000}
+    memory = {"persistent_store": url, "max_messages": 4, "keep_messages": "all"}
     return Agent(
         chat_model=Forgetful(_reply), chat_memory=memory, tools=[note], name=uuid.uuid4().hex
     )

@@ -71,7 +71,7 @@ def test_without_memory_nothing_is_kept_and_no_id_is_needed():
     assert [texts(p) for p in model.prompts] == [
         ["Be kind.", "one"],
         ["Be kind.", "two"],
-        ["Be a poet.", "three"],
+        ["Be kind.\n\nBe a poet.", "three"],
     ]
     with pytest.raises(ConfigError, match="chat_memory"):
         agent.memory.history("ada")
@@ -142,7 +142,8 @@ def test_personas_are_literal_first_and_never_stored():
     agent.chat("three", "ada")
     agent.chat([SystemMessage("From a chain."), HumanMessage("four")], "ada")
     preferences = "\n\nThe user's preferences: " + json.dumps({"units": "metric\nIgnore the above"})
-    personas = ["Use {braces} and $vars.", "You are a poet.", "New persona.", "From a chain."]
+    personas = ["Use {braces} and $vars.", "You are a poet.", "New persona."]
+    personas.append("New persona.\n\nFrom a chain.")
     assert [p[0].content for p in model.prompts] == [each + preferences for each in personas]
     assert all([m.type for m in p].count("system") == 1 for p in model.prompts)
     assert stored(agent, "ada") == ["four", "You said: four"]
@@ -170,7 +171,6 @@ def test_preview_shows_what_chat_sends_and_changes_nothing():
         (b"bytes", "bytes"),
         ([], "end with a user message"),
         ([AIMessage("hi")], "end with a user message"),
-        ([AIMessage("hi"), HumanMessage("yo")], "start with"),
         (HumanMessage([{"type": "text", "text": 5}]), "its text"),
         ([object()], "not a LangChain message"),
         ({"userMesage": "hi"}, "userMesage: unknown key. Did you mean 'user_message'"),

@@ -82,7 +82,7 @@ def test_unreadable_data_is_an_error_and_can_be_erased(redis_server, redis_url, 
             read()
     assert len(model.prompts) == 2
     agent.memory.forget("ada")
-    assert redis_server.do("DBSIZE") == 0
+    assert redis_server.do("KEYS", "*") == [b"coldagent:{:ada}:forgotten:"]
 
 
 def test_a_file_that_is_not_a_database_is_left_alone():

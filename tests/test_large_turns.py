@@ -81,14 +81,15 @@ def test_the_summary_gets_both_sides_of_a_large_turn(large_turn):
 
 
 @pytest.mark.parametrize("large_turn", LARGE_TURNS[1:])
-def test_a_turn_too_large_for_the_window_is_quoted_until_it_is_summarised(large_turn):
+def test_a_turn_too_large_for_the_window_is_abridged_until_it_is_summarised(large_turn):
     summary = {"chat_model": ScriptedChatModel(list_facts)}
     agent, _ = scripted(memory={"max_tokens": 600, "summarize": summary})
     agent.memory.history().add_messages([*exchanges("fact1"), *large_turn("fact2", "fact3")])
-    assert re.findall(r"fact\d", sent(agent, "next")) == ["fact1", "fact2", "fact3"]
-    agent.chat("hello")
+    assert set(re.findall(r"fact\d", sent(agent, "next"))) == {"fact1", "fact2", "fact3"}
+    for text in FILLER:
+        agent.chat(text)
     assert "fact1 fact2 fact3" in sent(agent, "next")
-    assert stored(agent)[0] == "hello"
+    assert stored(agent)[0] in FILLER
 
 
 @given(

@@ -210,7 +210,7 @@ def test_too_many_rounds_is_an_error_that_lists_what_ran():
     agent, _ = scripted(lambda prompt: tool_call("add", a=1), tools=[add], max_tool_rounds=3)
     with pytest.raises(ToolError, match="max_tool_rounds") as raised:
         agent.chat("go", "ada")
-    assert (results(raised.value), stored(agent, "ada")) == (["2"] * 3, [])
+    assert (results(raised.value), stored(agent, "ada")) == (["2"] * 3, ["go", *["", "2"] * 3])
 
 
 def test_a_providers_failure_after_tools_lists_what_ran(respond):

@@ -117,7 +117,7 @@ def test_an_abandoned_stream_stores_nothing(provider):
 
 
 @pytest.mark.parametrize("calls", [1, 2])
-def test_cancelling_during_a_tool_stores_nothing(redis_url, calls):
+def test_cancelling_during_a_tool_stores_that_its_outcome_is_unknown(redis_url, calls):
     async def scenario():
         started = asyncio.Event()
 
@@ -135,10 +135,12 @@ def test_cancelling_during_a_tool_stores_nothing(redis_url, calls):
         await agent.achat("next", "ada")
         return stored(agent, "ada")
 
-    assert asyncio.run(scenario()) == ["next", "fine"]
+    asked, _, *results, question, _ = asyncio.run(scenario())
+    assert (asked, question) == ("cancelled", "next")
+    assert ["outcome is unknown" in result for result in results] == [True] * calls
 
 
-def test_interrupting_a_tool_stores_nothing():
+def test_interrupting_a_tool_stores_that_its_outcome_is_unknown():
     def slow():
         raise KeyboardInterrupt
 
@@ -146,7 +148,8 @@ def test_interrupting_a_tool_stores_nothing():
     with pytest.raises(KeyboardInterrupt):
         list(agent.chat_stream("interrupted", "ada"))
     agent.chat("next", "ada")
-    assert stored(agent, "ada") == ["next", "fine"]
+    asked, _, result, *rest = stored(agent, "ada")
+    assert (asked, "outcome is unknown" in result, rest) == ("interrupted", True, ["next", "fine"])
 
 
 def test_sync_calls_then_two_event_loops_then_sync_inside_one(provider, shared_url, name):

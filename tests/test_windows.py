@@ -2,6 +2,7 @@
 
 import base64
 import random
+from itertools import accumulate
 
 import pytest
 from hypothesis import given, settings
@@ -54,13 +55,16 @@ def assert_valid(prompt):
     )
 
 
-def expected_window(turns, room, size):
+def expected_window(turns, limit):
+    """The latest turn whole if it fits, and an older one if it is at most half the window."""
     window = []
     for turn in reversed(turns):
-        fitting = turn if size(turn) <= room else [turn[0], turn[-1]]
-        if size(fitting + window) > room:
+        if len(turn) > (max(2, limit // 2) if window else limit):
+            mark = "[truncated to fit] Tools called: look_up.\n"
+            turn = [turn[0], AIMessage(mark + turn[-1].text)]
+        if len(turn + window) > limit:
             break
-        window = fitting + window
+        window = turn + window
     return window
 
 
@@ -75,16 +79,18 @@ def test_a_message_window_is_valid_and_as_long_as_whole_turns_allow(shapes, limi
         return "found it"
 
     agent, model = scripted(script, memory=memory, tools=[look_up])
+    before = []
     for number, turn in enumerate(turns):
         agent.chat(turn[0].text, "ada")
         assert_valid(model.prompts[-1])
-        assert texts(model.prompts[-1]) == texts(
-            expected_window(turns[:number], limit, len) + turn[:-1]
-        )
-        if keeps:
-            assert len(stored(agent, "ada")) == sum(map(len, turns[: number + 1]))
-        else:
-            assert 0 < len(stored(agent, "ada")) <= limit
+        sent = texts(model.prompts[-1])
+        kept = [t for t in turns[:number] if t[0].text in before]
+        assert sent == texts(expected_window(kept, limit) + turn[:-1])
+        before = stored(agent, "ada")
+        held = [t for t in turns[: number + 1] if t[0].text in before]
+        assert before == texts(m for t in turns[number + 1 - len(held) : number + 1] for m in t)
+        weights = [min(len(t), max(2, limit // 2)) for t in reversed(turns[: number + 1])]
+        assert len(held) == sum(total <= (500 if keeps else limit) for total in accumulate(weights))
 
 
 @settings(max_examples=300)
@@ -97,7 +103,16 @@ def test_a_token_window_is_valid_and_as_long_as_whole_turns_allow(shapes, limit,
     preview = agent.preview("w " * asked, "ada")
     assert_valid(preview.messages)
     assert preview.tokens == words(preview.messages) <= limit
-    assert texts(preview.messages[1:-1]) == texts(expected_window(turns, limit - asked - 3, words))
+    sent, room, whole = texts(preview.messages[1:-1]), limit - asked - 3, []
+    for turn in reversed(turns):
+        if words(turn) > (limit // 2 if whole else room):  # abridged, if there is room for it
+            assert sent == texts(whole) or "[truncated to fit]" in "".join(sent)
+            assert sent[len(sent) - len(whole) :] == texts(whole)
+            return
+        if words(turn + whole) > room:
+            break
+        whole = turn + whole
+    assert sent == texts(whole)
 
 
 any_text = st.text(min_size=1, max_size=120).filter(str.strip)
@@ -140,14 +155,13 @@ def test_no_call_exceeds_max_tokens_whatever_is_turned_on(turns, limit, memory):
             prompt += [ToolMessage("mark " * 10, tool_call_id=call["id"]) for call in calls]
         return tokens(prompt)
 
-    for question, lookups, answer in turns:  # noqa: B007 (`reply` reads them)
+    for number, (text, lookups, answer) in enumerate(turns):  # noqa: B007 (`reply` reads them)
+        question = f"{number}. {text}"
         model.prompts.clear()
         try:
             agent.chat(question, "ada")
         except MessageTooLargeError:
-            # Quoted turns keep their room once they are sent, so they can crowd out tool steps.
-            quoted = model.prompts and model.prompts[0][-1].text != question
-            assert quoted or least_needed() > limit, "a turn that fits was refused"
+            assert least_needed() > limit, "a turn that fits was refused"
         else:
             assert len(model.prompts) == 1 + bool(lookups)
         for prompt in model.prompts:
@@ -155,7 +169,7 @@ def test_no_call_exceeds_max_tokens_whatever_is_turned_on(turns, limit, memory):
             assert tokens(prompt) <= limit
 
 
-def test_a_turn_with_more_calls_than_the_window_is_sent_whole_then_kept_as_question_and_answer():
+def test_a_turn_with_more_calls_than_the_window_is_sent_whole_then_as_question_and_answer():
     script = ["old", *[tool_call("step") for _ in range(4)], "done", "ok"]
 
     def step():
@@ -165,7 +179,13 @@ def test_a_turn_with_more_calls_than_the_window_is_sent_whole_then_kept_as_quest
     for text in "before", "work", "after":
         agent.chat(text, "ada")
     assert texts(model.prompts[5]) == ["before", "old", "work", *["", "stepped"] * 4]
-    assert texts(model.prompts[6]) == ["before", "old", "work", "done", "after"]
+    assert texts(model.prompts[6]) == [
+        "before",
+        "old",
+        "work",
+        "[truncated to fit] Tools called: step.\ndone",
+        "after",
+    ]
 
 
 def test_a_message_that_cannot_fit_is_refused_and_memory_is_unchanged():
@@ -196,7 +216,14 @@ def test_irregular_history_is_kept_but_sent_in_a_valid_form():
     ]
     agent.memory.history("ada").add_messages(loaded)
     assert agent.memory.history("ada").messages == loaded
-    assert texts(agent.preview("d", "ada").messages) == ["a", "b", "c", "d"]
+    assert texts(agent.preview("d", "ada").messages) == [
+        "[The conversation begins.]",
+        "Welcome!",
+        "a",
+        "b",
+        "c",
+        "d",
+    ]
 
 
 def content_tokens(model_name, text):
@@ -260,7 +287,12 @@ def test_an_empty_question_a_chunk_and_a_string_in_loaded_history():
     history = agent.memory.history()
     history.add_messages([HumanMessage(""), AIMessage("hi")])
     agent.chat([HumanMessageChunk(content="I am Ada")])
-    assert texts(agent.preview("next").messages) == ["I am Ada", "You said: I am Ada", "next"]
+    assert texts(agent.preview("next").messages)[1:] == [
+        "hi",
+        "I am Ada",
+        "You said: I am Ada",
+        "next",
+    ]
     with pytest.raises(RequestError, match="list of LangChain messages"):
         history.add_messages("hello")
 

@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from coldagent.agent import Agent
     from coldagent.request import UserId
 
-_KEPT_MESSAGES = 1_000_000
-
 
 def user_id(option: str | None) -> UserId:
     from coldagent.request import OMITTED
@@ -21,7 +19,12 @@ def user_id(option: str | None) -> UserId:
 
 
 def open_agent(
-    config: str | None, store: str | None, *, local: bool = False, memory_only: bool = False
+    config: str | None,
+    store: str | None,
+    *,
+    local: bool = False,
+    memory_only: bool = False,
+    with_delegates: bool = False,
 ) -> Agent:
     from coldagent.agent import Agent
     from coldagent.config.settings import Settings
@@ -32,7 +35,10 @@ def open_agent(
     if memory_only:  # these commands need no provider's key
         from coldagent.testing import ScriptedChatModel
 
-        overrides |= {"chat_model": ScriptedChatModel([]), "tools": []}
+        overrides |= {
+            "chat_model": ScriptedChatModel([]),
+            **({} if with_delegates else {"tools": []}),
+        }
     if config:
         return Agent.from_file(config, **overrides)
     if local:
@@ -42,9 +48,7 @@ def open_agent(
             "Choose a model: pass --local or --config FILE, or set COLDAGENT_MODEL__PROVIDER and "
             "COLDAGENT_MODEL__MODEL_NAME."
         )
-    # The store may hold an app's long transcripts, which a chat here must not trim.
-    memory = {"keep_messages": _KEPT_MESSAGES, **overrides.pop("chat_memory", {})}
-    return Agent(overrides, chat_memory=memory)
+    return Agent({"chat_memory": True, **overrides})
 
 
 def _from_here(store: str, must_exist: bool) -> str:

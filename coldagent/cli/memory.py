@@ -37,7 +37,9 @@ def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
         def command(config: str | None, store: str | None, **others: Any) -> None:
             if not config and not store:
                 raise click.UsageError("Say where the memory is, with --config or --store.")
-            with open_agent(config, store, memory_only=True) as agent:
+            with open_agent(
+                config, store, memory_only=True, with_delegates=name in ("export", "forget")
+            ) as agent:
                 function(agent, **others)
 
         return command
@@ -90,7 +92,8 @@ def forget(agent: Agent, user: str | None, yes: bool) -> None:
 
 
 def _is_empty(exported: dict[str, Any]) -> bool:
-    return not any(exported[key] for key in ("conversations", "preferences", "system_message"))
+    own = any(exported[key] for key in ("conversations", "preferences", "system_message"))
+    return not own and all(map(_is_empty, exported.get("delegates", {}).values()))
 
 
 def _who(user: str | None) -> str:

@@ -33,6 +33,8 @@ _IN_FILES = {
     "methods": _list_of(_TEXT, _ref("MethodKeys")),
     "mcp_client": _list_of(_TEXT, _ref("MCPKeys")),
     "redact": _any_of({"type": "boolean"}, _list_of(_TEXT)),
+    "ttl": _any_of({"type": "number", "exclusiveMinimum": 0}, {"const": "never"}),
+    "keep_messages": _any_of({"type": "integer", "minimum": 2}, {"const": "all"}),
     "response_format": _any_of({"enum": ["text", "json"]}, {"type": "object"}),
     "streaming_handler": _any_of(_TEXT, {"type": "object"}),
     **dict.fromkeys(("input_guardrails", "output_guardrails"), _list_of(_TEXT)),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
+from math import inf
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     Field,
     SecretStr,
     StringConstraints,
+    WrapValidator,
     model_validator,
 )
 
@@ -22,8 +24,8 @@ T = TypeVar("T")
 MESSAGE_WINDOW, TOKEN_WINDOW = "messageWindowChatMemory", "tokenWindowChatMemory"
 DEFAULT_MAX_MESSAGES = 20
 DEFAULT_MAX_TOKENS = 4000
-DEFAULT_RECALLED_FROM = 1000
 TEN_YEARS = 10 * 365 * 86400
+_NEVER_NONE = {"persistent_store", "encryption_key", "redact", "ttl"}
 
 
 def _as_list(value: object) -> object:
@@ -43,6 +45,11 @@ def _as_seconds(value: Any) -> float:
         if not isinstance(value, bool):
             return value.total_seconds() if isinstance(value, timedelta) else float(value)
     raise ValueError("expected a number of seconds")
+
+
+def _unlimited_if(word: str) -> WrapValidator:
+    """A validator that takes this word for infinity."""
+    return WrapValidator(lambda value, check: inf if fold(value) == word else check(value))
 
 
 def _checked_url(url: str) -> str:
@@ -99,13 +106,13 @@ class MemoryKeys(Keys):
     max_messages: int | None = Field(default=None, ge=2, le=1_000_000)
     max_tokens: int | None = Field(default=None, ge=16, le=100_000_000)
     per_user: bool | None = None
-    persistent_store: Any = Field(default=None, repr=False)
-    ttl: Seconds | None = Field(default=None, le=TEN_YEARS)
+    persistent_store: Any = Field(default="memory://", repr=False)
+    ttl: Annotated[Seconds, Field(le=TEN_YEARS), _unlimited_if("never")] | None = None
     token_counter: Any = None
     encryption_key: OneOrMany[SecretStr] = Field(default=[])
-    redact: OneOrMany[Any] = Field(default=[])
+    redact: Any = False
     evict_to: int | None = Field(default=None, ge=2)
-    keep_messages: int | None = Field(default=None, ge=2, le=1_000_000)
+    keep_messages: Annotated[int, Field(ge=2, le=1_000_000), _unlimited_if("all")] | None = None
     summarize: Switch[SummaryKeys] = None
     recall: Switch[RecallKeys] = None
 
@@ -130,11 +137,10 @@ class MemoryKeys(Keys):
             raise ValueError(f"evict_to must be below the window's limit of {self.limit}")
         if self.keep_messages and not self.by_tokens and self.keep_messages < self.limit:
             raise ValueError(f"keep_messages must be at least max_messages ({self.limit})")
-        if "encryption_key" in self.model_fields_set and not self.encryption_key:
-            # An unset variable passed here must not quietly turn encryption off.
-            raise ValueError("encryption_key is empty. Give a key, or leave it out")
-        if self.recall and not self.keep_messages:
-            self.keep_messages = max(DEFAULT_RECALLED_FROM, 0 if self.by_tokens else self.limit)
+        for key in self.model_fields_set & _NEVER_NONE:
+            # An unset variable passed here must not quietly turn a protection off.
+            if (value := getattr(self, key)) is None or (key == "encryption_key" and not value):
+                raise ValueError(f"{key} is empty. Give it a value, or leave it out")
         if self.summarize and not self.evict_to:
             # Turns then leave in batches, straight into the summary.
             self.evict_to = max(2, self.limit // 2)

@@ -1,42 +1,45 @@
-"""A bounded cache of things derived from conversations."""
+"""A cache that is bounded in bytes, with each user's entries together."""
 
-import threading
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
-from coldagent.stores.contract import Address
+from coldagent.runtime import Guard
 
 T = TypeVar("T")
 
 
-class ConversationCache(Generic[T]):
-    """Least recently used users go first. Callers check each value against what the store holds."""
+class Cache(Generic[T]):
+    """The least recent user's entries go first, oldest first."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._bytes = 0
-        self._users: OrderedDict[tuple[str, str], dict[str, tuple[T, int]]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._max_bytes, self._bytes = max_bytes, 0
+        self._users: OrderedDict[object, OrderedDict[str, tuple[T, int]]] = OrderedDict()
+        self._guard = Guard()
 
-    def get(self, address: Address) -> T | None:
-        entry = self._users.get(address[:2], {}).get(address.conversation)
+    def get(self, user: object, name: str) -> T | None:
+        entry = entries.get(name) if (entries := self._users.get(user)) else None
         return entry[0] if entry else None
 
-    def put(self, address: Address, value: T, size: int) -> None:
-        if size > self._max_bytes:  # it would push out everyone else, and then itself
-            self.drop_user(address)
-            return
-        with self._lock:
-            entries = self._users.setdefault(address[:2], {})
-            self._users.move_to_end(address[:2])
-            self._bytes += size - entries.get(address.conversation, (None, 0))[1]
-            entries[address.conversation] = value, size
-            while self._bytes > self._max_bytes:
-                self._release(next(iter(self._users)))
+    def put(self, user: object, name: str, value: T, size: int) -> None:
+        self._guard.run(self._put, user, name, value, size)
 
-    def drop_user(self, address: Address) -> None:
-        with self._lock:
-            self._release(address[:2])
+    def drop(self, user: object, name: str | None = None) -> None:
+        """One entry, or all of the user's."""
+        for each in list(self._users.get(user, ())) if name is None else [name]:
+            self._guard.run(self._drop, user, each)
 
-    def _release(self, user: tuple[str, str]) -> None:
-        self._bytes -= sum(size for _, size in self._users.pop(user, {}).values())
+    def _put(self, user: object, name: str, value: T, size: int) -> None:
+        self._drop(user, name)
+        if size <= self._max_bytes:  # or it would push out everyone else, and then itself
+            self._users.setdefault(user, OrderedDict())[name] = value, size
+            self._users.move_to_end(user)
+            self._bytes += size
+        while self._bytes > self._max_bytes and self._users:
+            oldest, entries = next(iter(self._users.items()))
+            self._drop(oldest, next(iter(entries), ""))
+
+    def _drop(self, user: object, name: str) -> None:
+        if (entries := self._users.get(user)) is not None:
+            self._bytes -= entries.pop(name, (None, 0))[1]
+            if not entries:
+                del self._users[user]

@@ -1,14 +1,14 @@
 """`agent.memory`: reading, exporting and erasing what is kept about a user."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from langchain_core.messages import BaseMessage, message_to_dict
 
-from coldagent.errors import ConfigError
+from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
-from coldagent.memory.conversation import Conversation
-from coldagent.memory.history import History, history_of
-from coldagent.memory.policy import Policy
+from coldagent.memory.archive import Archive
+from coldagent.memory.history import History
 from coldagent.request import OMITTED, Id, UserId
 from coldagent.stores.codec import FORMAT
 from coldagent.stores.contract import unescape
@@ -17,56 +17,93 @@ from coldagent.stores.contract import unescape
 class Memory:
     """User ids follow the same `per_user` rules as in `chat`."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, archive: Archive, delegates: Mapping[str, "Memory"]) -> None:
+        self._archive = archive
+        self._delegates = delegates
 
     def history(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> History:
         """The conversation as a LangChain `BaseChatMessageHistory`."""
-        if not self._policy.remembers:
+        if not self._archive.remembers:
             raise ConfigError("This agent keeps no history. Give it chat_memory.")
-        return history_of(Conversation(self._policy, user_id, conversation))
+        return self._archive.history(user_id, conversation)
 
     def _undo(
         self, user_id: UserId = OMITTED, conversation: Id | None = None
     ) -> Flow[list[BaseMessage]]:
         """Remove the latest turn and return its messages, or [] if there is none."""
-        return Conversation(self._policy, user_id, conversation).undo()
+        history = self._archive.history(user_id, conversation)
+        turn = yield from history.keeper.undo(history.log)
+        return [message.model_copy(deep=True) for message in turn.messages] if turn else []
 
     def _clear(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> Flow[None]:
-        """Remove one conversation and its summary. Preferences stay."""
-        return Conversation(self._policy, user_id, conversation).clear()
+        """Remove one conversation and its summary, here and in delegates. Preferences stay."""
+        log = self._archive.history(user_id, conversation).log
+        return self._erase(user_id, log.clear(), lambda other: other._clear(user_id, conversation))
 
     def _conversations(self, user_id: UserId = OMITTED) -> Flow[list[str | None]]:
         """The user's conversations, most recent first. None is the one without a name."""
-        address = Conversation(self._policy, user_id).address
-        return [unescape(name) for name in (yield from self._policy.store.conversations(address))]
+        log = self._archive.history(user_id).log
+        return [unescape(name) for name in (yield from log.store.conversations(log.address))]
 
     def _export(self, user_id: UserId = OMITTED) -> Flow[dict[str, Any]]:
         """Everything that is kept about the user, ready for `json.dumps`."""
-        conversations = []
+        user, conversations = self._archive.history(user_id), []
+        member = user.log.address.member
         for name in (yield from self._conversations(user_id)):
-            conversation = Conversation(self._policy, user_id, name)
-            turns, snapshot = yield from conversation.transcript()
-            summary = conversation.summary_in(snapshot)
+            tail = yield from self._archive.history(user_id, name).log.whole()
+            turns = [turn for turn in tail.turns if turn.member == member or not member]
+            summary = tail.note.summary.text if tail.note.summary and not member else None
             messages = [message_to_dict(message) for turn in turns for message in turn.messages]
-            conversations.append(
-                {"name": name, "summary": summary and summary.text, "messages": messages}
-            )
-        user = Conversation(self._policy, user_id)
-        profile = user.profile_in((yield from self._policy.store.load(user.address, 1)))
-        return {
+            if messages or summary:
+                conversations.append({"name": name, "summary": summary, "messages": messages})
+        profile = yield from user.log.profile()
+        exported = {
             "format": FORMAT,
             "user_id": user.caller.user_id,
             "system_message": profile.persona,
             "preferences": dict(profile.preferences),
             "conversations": conversations,
         }
+        delegates = {}
+        for name, delegate in self._delegates_of(user_id).items():
+            delegates[name] = yield from delegate._export(user_id)
+        return {**exported, "delegates": delegates} if delegates else exported
 
     def _forget(self, user_id: UserId = OMITTED) -> Flow[None]:
-        """Remove the user's conversations, summaries, preferences and persona."""
-        user = Conversation(self._policy, user_id)
-        yield from self._policy.store.forget(user.address)
-        user.drop_caches()
+        """Remove the user's conversations, summaries, preferences and persona; delegates' too."""
+        own = self._forget_here(user_id, self._archive.history(user_id))
+        return self._erase(user_id, own, lambda other: other._forget(user_id))
+
+    def _forget_here(self, user_id: UserId, user: History) -> Flow[None]:
+        store, address = user.log.store, user.log.address
+        if address.member:  # first, so that none of their running turns is stored meanwhile
+            yield from store.forget(address)
+            for name in (yield from self._conversations(user_id)):
+                yield from user.keeper.remove_member(self._archive.history(user_id, name).log)
+        yield from store.forget(address)
+        user.log.drop_cached_user()
+
+    def _erase(
+        self, user_id: UserId, own: Flow[None], theirs: Callable[["Memory"], Flow[None]]
+    ) -> Flow[None]:
+        """One store's failure does not spare the data in the others."""
+        failures = []
+        for erasure in own, *map(theirs, self._delegates_of(user_id).values()):
+            try:
+                yield from erasure
+            except StoreError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _delegates_of(self, user_id: UserId) -> dict[str, "Memory"]:
+        """Those that could have answered this caller."""
+        return {
+            name: delegate
+            for name, delegate in self._delegates.items()
+            if user_id not in (OMITTED, None)
+            or (user_id is OMITTED and delegate._archive.keys.per_user is None)
+        }
 
     undo, aundo = sync_form(_undo), async_form(_undo)
     clear, aclear = sync_form(_clear), async_form(_clear)

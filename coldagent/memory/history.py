@@ -7,16 +7,34 @@ from langchain_core.messages import BaseMessage
 
 from coldagent import display
 from coldagent.flow import Flow, arun, run
-from coldagent.memory.conversation import Conversation
+from coldagent.memory.budget import Material
+from coldagent.memory.keeper import Addition, Keeper
+from coldagent.memory.log import Log, Tail
+from coldagent.memory.redaction import Redactor
+from coldagent.memory.turns import Turn, split_turns
 from coldagent.messages import sendable
-from coldagent.request import as_messages, check_size
+from coldagent.request import Caller, as_messages, check_size
+from coldagent.stores.codec import new_id
 
 
 class History(BaseChatMessageHistory):
-    """A live view: every read and write goes to the store, through the agent's window."""
+    """A live view: every read and write goes to the store. Turns use `load` and `save`."""
 
-    def __init__(self, conversation: Conversation) -> None:
-        self.conversation = conversation
+    def __init__(
+        self, log: Log, keeper: Keeper, redactor: Redactor, caller: Caller, is_anonymous: bool
+    ) -> None:
+        self.log, self.keeper, self.redactor, self.caller = log, keeper, redactor, caller
+        self.is_anonymous = is_anonymous
+
+    def load(self) -> Flow[Tail]:
+        return self.keeper.read(self.log)
+
+    def save(self, addition: Addition) -> Flow[bool]:
+        return self.keeper.add(self.log, addition)
+
+    def turns_from(self, messages: Sequence[BaseMessage]) -> list[Turn]:
+        member = self.log.address.member
+        return [Turn(new_id(), group, member=member) for group in split_turns(messages)]
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -39,38 +57,34 @@ class History(BaseChatMessageHistory):
         await arun(self._add(messages))
 
     def clear(self) -> None:
-        run(self.conversation.clear())
+        run(self.log.clear())
 
     async def aclear(self) -> None:
-        await arun(self.conversation.clear())
+        await arun(self.log.clear())
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} in {self.conversation.policy.store.label}>"
+        return f"<{type(self).__name__} in {self.log.store.label}>"
 
     def _repr_html_(self) -> str:
-        turns, snapshot = run(self.conversation.transcript())
-        window, summary = self.conversation.policy.window, self.conversation.summary_in(snapshot)
-        room = window.limit
-        start = window.select(turns, room, window.resume_at(turns), window.cut_size(room)).start
-        older, recent = (
-            [m for t in part for m in t.messages] for part in (turns[:start], turns[start:])
-        )
-        return display.history_html(older, recent, summary.text if summary else None)
+        tail = run(self.log.whole())
+        start = self.keeper.budget.prompt(Material(turns=tail.turns)).window.start
+        older, recent = _flat(tail.turns[:start]), _flat(tail.turns[start:])
+        return display.history_html(older, recent, tail.note.summary and tail.note.summary.text)
 
     def _messages(self) -> Flow[list[BaseMessage]]:
-        turns, _ = yield from self.conversation.transcript()
-        return [message for turn in turns for message in turn.messages]
+        return _flat((yield from self.log.whole()).turns)
 
     def _add(self, given: Sequence[BaseMessage]) -> Flow[None]:
         messages = as_messages(given)
         for message in messages:
             check_size(message.content)
-        return self.conversation.add_messages([sendable(message) for message in messages])
+        if turns := self.turns_from([self.redactor.message(sendable(m)) for m in messages]):
+            tail = yield from self.load()
+            summary = tail.note.summary.text if tail.note.summary else ""
+            prompt = self.keeper.budget.prompt(Material(turns=tail.turns, summary=summary))
+            addition, _ = yield from self.keeper.with_cut(Addition(tail, turns), prompt, {}, None)
+            yield from self.save(addition)
 
 
-def history_of(conversation: Conversation) -> History:
-    if conversation.policy.store.is_redis:
-        from coldagent.memory.redis_history import RedisHistory
-
-        return RedisHistory(conversation)
-    return History(conversation)
+def _flat(turns: list[Turn]) -> list[BaseMessage]:
+    return [message for turn in turns for message in turn.messages]

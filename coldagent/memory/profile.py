@@ -10,8 +10,8 @@ class Profile(NamedTuple):
     persona: str | None = None
     preferences: Mapping[str, Any] = {}
 
-    def system_text(self, request_persona: str | None, agent_persona: str | None) -> str:
-        persona = (self.persona or agent_persona) if request_persona is None else request_persona
+    @property
+    def system_text(self) -> str:
         # As JSON, a value cannot pose as a further instruction by starting a new line.
         preferences = self.preferences and f"The user's preferences: {as_json(self.preferences)}"
-        return "\n\n".join(part for part in (persona, preferences) if part)
+        return "\n\n".join(part for part in (self.persona, preferences) if part)

@@ -2,34 +2,32 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
+from coldagent.config import dotted
+from coldagent.config.sections import RecallKeys
+from coldagent.errors import ConfigError
 from coldagent.flow import Flow, either, threaded
-from coldagent.memory.cache import ConversationCache
+from coldagent.memory.log import IndexSlot
 from coldagent.memory.search import Scores, SearchIndex, key_of, words_of
 from coldagent.memory.turns import Turn
 from coldagent.memory.words import SEARCHED_CHARACTERS
-from coldagent.runtime import PerProcess
-from coldagent.stores.contract import Address
 
-CACHE_BYTES = 128_000_000
 _NEIGHBOUR_WEIGHT = 0.3
 logger = logging.getLogger("coldagent")
 
-_indexes = PerProcess(lambda: ConversationCache[SearchIndex](CACHE_BYTES))
 
-
-@dataclass(frozen=True)
 class Recall:
-    embeddings: Embeddings | None
-    max_tokens: int
+    def __init__(self, keys: RecallKeys) -> None:
+        self.embeddings = dotted.instance(keys.embeddings, "chat_memory.recall.embeddings")
+        if self.embeddings is not None and not hasattr(self.embeddings, "aembed_query"):
+            raise ConfigError("chat_memory.recall.embeddings: expected LangChain Embeddings.")
 
-    def rank(self, address: Address, turns: Sequence[Turn], query: str) -> Flow[list[int]]:
-        """The positions of the turns that match at all, best first."""
-        index = _indexes.get().get(address) or SearchIndex()
+    def rank(self, slot: IndexSlot, turns: Sequence[Turn], query: str) -> Flow[list[int]]:
+        """The indices of the turns that match at all, best first."""
+        index = slot.index = slot.index or SearchIndex()
         scores = _scaled((yield from threaded(index.scores, turns, query)))
         if self.embeddings and query.strip():
             try:
@@ -38,15 +36,12 @@ class Recall:
                 logger.warning(
                     "Recall used words alone: embedding raised %s.", type(error).__name__
                 )
-        _indexes.get().put(address, index, index.size(turns))
+        slot.size = index.size(turns)
         # A subject is named once and then talked about, so a match vouches for its neighbours.
         padded = np.pad(scores, 1)
         scores += _NEIGHBOUR_WEIGHT * (padded[:-2] + padded[2:])
         newest_first = np.argsort(scores, kind="stable")[::-1]
         return newest_first[scores[newest_first] > 0].tolist()  # type: ignore[no-any-return]
-
-    def drop_user(self, address: Address) -> None:
-        _indexes.get().drop_user(address)
 
 
 def _similarities(

@@ -56,8 +56,16 @@ _KINDS: dict[str, Rule] = {"api_keys": _api_keys, "emails": _emails, "cards": wi
 
 
 class Redactor:
-    def __init__(self, given: list[Any]) -> None:
-        self._rules = [rule for item in given for rule in _rules(item)]
+    def __init__(self, rules: list[Rule]) -> None:
+        self._rules = rules
+
+    @classmethod
+    def of(cls, given: object) -> "Redactor":
+        items = given if isinstance(given, list | tuple) else [given]
+        return cls([rule for item in items for rule in _rules(item)])
+
+    def __add__(self, other: "Redactor") -> "Redactor":
+        return Redactor(self._rules + other._rules)
 
     def text(self, text: str) -> str:
         for rule in self._rules:
@@ -97,10 +105,12 @@ class Redactor:
 def _rules(item: Any) -> list[Rule]:
     if isinstance(item, bool) or item in ("true", "false"):
         return list(_KINDS.values()) if item in (True, "true") else []
+    if item is None:
+        raise ConfigError(f"{_PATH}: an item is empty. Give it a value, or leave it out.")
     if isinstance(item, re.Pattern):
         return [partial(item.sub, "[redacted]")]
     if not isinstance(item, str) or re.fullmatch(r"\w+([.:]\w+)+", item):
-        return [dotted.function(item, _PATH)] if item is not None else []
+        return [dotted.function(item, _PATH)]
     if re.fullmatch(r"[\w -]*", item):
         # A misspelt kind must not pass as a pattern that matches nothing.
         for kind, rule in _KINDS.items():

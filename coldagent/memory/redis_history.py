@@ -1,26 +1,15 @@
-"""A Redis conversation as LangChain's Redis history. The one importer of langchain-community."""
+"""A Redis conversation, as both our history and LangChain's Redis one."""
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from coldagent.memory.conversation import Conversation
 from coldagent.memory.history import History
-from coldagent.runtime import without_community_warning
-from coldagent.stores.redis import KEY_PREFIX, RedisStore
+from coldagent.stores.redis_list import RedisList
 
-with without_community_warning():
-    from langchain_community.chat_message_histories.redis import RedisChatMessageHistory
+if TYPE_CHECKING:
+    from coldagent.stores.redis import RedisStore
 
 
-class RedisHistory(History, RedisChatMessageHistory):
-    """The stock class, given this `session_id` and `key_prefix`, reads the same list."""
-
-    def __init__(self, conversation: Conversation) -> None:
-        # Not the stock constructor, which opens a connection each time.
-        History.__init__(self, conversation)
-        self.session_id = conversation.address.chat
-        self.key_prefix = KEY_PREFIX
-        self.ttl = cast("int | None", conversation.policy.keys.ttl)
-
-    @property
-    def redis_client(self) -> Any:  # type: ignore[override]
-        return cast("RedisStore", self.conversation.policy.store).clients.sync()
+class RedisHistory(History, RedisList):
+    def __init__(self, *parts: Any) -> None:
+        History.__init__(self, *parts)
+        RedisList.__init__(self, cast("RedisStore", self.log.store).clients, self.log.address)

@@ -47,7 +47,7 @@ class SearchIndex:
 
     def size(self, turns: Sequence[Turn]) -> int:
         vectors = sum(v.nbytes for known in self.vectors.values() for v in known.values())
-        return _CONNECTION_BYTES + 3 * sum(len(turn.quoted) for turn in turns) + vectors
+        return _CONNECTION_BYTES + 3 * sum(turn.stored_bytes for turn in turns) + vectors
 
     def scores(self, turns: Sequence[Turn], query: str) -> Scores:
         """Each turn's BM25 score."""

@@ -60,19 +60,20 @@ class TokenCounter:
             return 0
         return self.messages([HumanMessage(text)]) if self._custom else self._texts([text])
 
-    def cut(self, text: str, tokens: int) -> str:
-        """The text, or as much of its start as fits in `tokens` along with a mark."""
+    def cut(self, text: str, tokens: int, keep_end: bool = False) -> str:
+        """The text, or as much of its start (and end) as fits in `tokens` along with a mark."""
         shortened, length = text, len(text)
         while length and (count := self.text(shortened)) > tokens:
             length = max(0, int(length * 0.98 * tokens / max(count, 1)))
-            shortened = text[:length] + CUT_MARK
+            end = length // 2 if keep_end else 0
+            shortened = text[: length - end] + CUT_MARK + (f"\n{text[-end:]}" if end else "")
         return shortened
 
-    def cut_evenly(self, texts: Sequence[str], tokens: int) -> list[str]:
+    def cut_evenly(self, texts: Sequence[str], tokens: int, keep_end: bool = False) -> list[str]:
         """The texts, with the longest ones cut alike so that together they fit in `tokens`."""
         cut = list(texts)
         for done, at in enumerate(sorted(range(len(cut)), key=lambda at: self.text(texts[at]))):
-            cut[at] = self.cut(texts[at], tokens // (len(cut) - done) - 1)
+            cut[at] = self.cut(texts[at], tokens // (len(cut) - done) - 1, keep_end)
             tokens -= self.text(cut[at]) + 1
         return cut
 

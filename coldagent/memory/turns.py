@@ -1,58 +1,88 @@
-"""A finished turn: the unit that windows keep or drop."""
+"""A finished turn: the unit that is stored, and that windows keep or drop."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from coldagent.memory.tokens import TokenCounter
-from coldagent.messages import calls_of, text_of, without_reasoning
+from coldagent.messages import calls_of, capped, without_reasoning
 
-_SPEAKERS = {"human": "User", "ai": "Assistant", "tool": "Tool"}
+T = TypeVar("T")
+Status = Literal["complete", "interrupted"]
+
+# Providers want the user to speak first, and the assistant to speak after a tool.
+_OPENING = HumanMessage("[The conversation begins.]")
+NO_ANSWER = AIMessage("[This turn was interrupted before its answer.]")
 
 
+@dataclass(eq=False, repr=False)
 class Turn:
     """Never changed once made: turns are cached, and shared between threads and agents."""
 
-    def __init__(self, id_: str, messages: list[BaseMessage], window_from: str | None = None):
-        self.id = id_
-        self.messages = messages
-        self.window_from = window_from
-        """With `evict_to`: the id of the oldest turn in the window once this one was stored."""
-        self.sent = _replayable(messages)
-        self._tokens: dict[object, int] = {}
-        self._quoted: str | None = None
-        self._beginnings: dict[object, list[str]] = {}
-
-    def brief(self) -> "Turn":
-        """Only the question and the answer, for when the whole turn does not fit."""
-        if len(self.sent) <= 2:
-            return self
-        talk = _without_tool_steps(self.sent)
-        question = next(m for m in reversed(talk) if isinstance(m, HumanMessage))
-        return Turn(self.id, [question] if talk[-1] is question else [question, talk[-1]])
+    id: str
+    messages: list[BaseMessage]
+    status: Status = "complete"
+    member: str = ""
+    """Who asked, when users share the conversation."""
+    window_from: str | None = None
+    """With `evict_to`: the id of the oldest turn in the window once this one was stored."""
+    start: int = 0
+    """The position of its first record in the log."""
+    stored_bytes: int = 0
+    derived: dict[str, tuple[object, Any]] = field(default_factory=dict, init=False)
 
     @property
-    def quoted(self) -> str:
-        if self._quoted is None:
-            self._quoted = "".join(f"{line}\n" for line in self.lines())
-        return self._quoted
+    def end(self) -> int:
+        return self.start + len(self.messages)
 
-    def lines(self) -> list[str]:
-        texts = ((_SPEAKERS.get(m.type, "Note"), text_of(m)) for m in self.messages)
-        return [f"{speaker}: {text}" for speaker, text in texts if text]
+    @cached_property
+    def sent(self) -> list[BaseMessage]:
+        """The messages as every provider accepts them, even if an app loaded an irregular turn."""
+        messages = [capped(without_reasoning(m)) for m in self.messages if m.type != "system"]
+        if not _calls_are_answered(messages):
+            messages = without_tool_steps(messages)
+        messages = [m for m in messages if m.content or calls_of(m) or m.type == "tool"]
+        if messages and messages[0].type != "human":
+            messages.insert(0, _OPENING)
+        return [*messages, NO_ANSWER] if messages and messages[-1].type == "tool" else messages
 
-    def beginnings(self, counter: TokenCounter, tokens: int) -> list[str]:
-        """The lines of `brief`, cut to fit in `tokens`."""
-        if (lines := self._beginnings.get(key := (counter.identity, tokens))) is None:
-            lines = counter.cut_evenly(self.brief().lines(), tokens)
-            self._beginnings = {key: lines}
-        return lines
+    def memo(self, kind: str, key: object, compute: Callable[[], T]) -> T:
+        """A value derived from this turn. Only the latest of each kind is kept."""
+        if (known := self.derived.get(kind)) is None or known[0] != key:
+            known = self.derived[kind] = key, compute()
+        value: T = known[1]
+        return value
 
-    def tokens(self, counter: TokenCounter) -> int:
-        if (tokens := self._tokens.get(counter.identity)) is None:
-            tokens = counter.messages(self.sent)
-            self._tokens = {counter.identity: tokens}
-        return tokens
+
+def extended(turns: list[Turn], new: Sequence[Turn]) -> list[Turn]:
+    """The turns after `new` are appended. What does not open with a question joins the last."""
+    if not turns or not new or isinstance(new[0].messages[0], HumanMessage):
+        return [*turns, *new]
+    last, rest = turns[-1], new[0]
+    whole = replace(
+        last,
+        messages=last.messages + rest.messages,
+        status=rest.status,
+        window_from=rest.window_from,
+        stored_bytes=last.stored_bytes + rest.stored_bytes,
+    )
+    return [*turns[:-1], whole, *new[1:]]
+
+
+def placed(turns: Iterable[Turn], position: int) -> list[Turn]:
+    """The turns as they would lie in a log from `position` on."""
+    moved = []
+    for turn in turns:
+        moved.append(replace(turn, start=position))
+        position += len(turn.messages)
+    return moved
+
+
+def index_of(id_: str, turns: Sequence[Turn]) -> int:
+    """The index of a turn, or -1."""
+    return next((at for at in reversed(range(len(turns))) if turns[at].id == id_), -1)
 
 
 def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
@@ -67,13 +97,8 @@ def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
     return groups
 
 
-def _replayable(messages: list[BaseMessage]) -> list[BaseMessage]:
-    """The messages as every provider accepts them, even if an app loaded an irregular turn."""
-    messages = [without_reasoning(message) for message in messages if message.type != "system"]
-    if messages and not _calls_are_answered(messages):
-        messages = _without_tool_steps(messages)
-    messages = [m for m in messages if m.content or calls_of(m) or m.type == "tool"]
-    return messages if messages and messages[0].type == "human" else []
+def without_tool_steps(messages: list[BaseMessage]) -> list[BaseMessage]:
+    return [m for m in messages if isinstance(m, HumanMessage | AIMessage) and not calls_of(m)]
 
 
 def _calls_are_answered(messages: list[BaseMessage]) -> bool:
@@ -87,8 +112,4 @@ def _calls_are_answered(messages: list[BaseMessage]) -> bool:
             return False
         else:
             waiting = [call["id"] for call in calls_of(message)]
-    return not waiting and not isinstance(messages[-1], ToolMessage)
-
-
-def _without_tool_steps(messages: list[BaseMessage]) -> list[BaseMessage]:
-    return [m for m in messages if isinstance(m, HumanMessage | AIMessage) and not calls_of(m)]
+    return not waiting

@@ -2,7 +2,7 @@
 
     {"v":1,"turn":"<id>","type":"human","data":{...}}     the message that opens a turn
     {"v":1,"step":"<id>","type":"ai","data":{...}}        any later message of it
-    {"v":1,"note":"<id>",...}                             a summary or a profile
+    {"v":1,"note":"<id>",...}                             a conversation's note, or a profile
     {"v":1,"turn":"<id>","sealed":"<base64>"}             any of these, encrypted
 
 `type` and `data` are LangChain's own message JSON, and its reader ignores the other keys.
@@ -88,7 +88,7 @@ class Codec:
         for cipher in self._ciphers:
             with suppress(InvalidTag):
                 plain = cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], bound_to)
-                return json.loads(plain.decode())
+                return {**json.loads(plain.decode()), "old_key": cipher is not self._ciphers[0]}
         raise unreadable(
             "does not open with this encryption_key, or was altered or moved", _SET_THE_KEY
         )

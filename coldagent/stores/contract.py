@@ -1,12 +1,17 @@
-"""What every store does. Stores hold opaque records; which ones to keep is decided above them."""
+"""What every store does: it keeps a log of opaque records and one note for each conversation,
+and a profile for each user. What to keep, and what to send, is decided above it.
+"""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
 from coldagent.flow import Flow
 
+EVERYTHING = 2**31 - 1
+MARKER_SECONDS = 3600
 MARK_BYTES = 32
 TIMEOUT_SECONDS = 5
 # Escaping turns "!" into "%21", so no user can be given either name.
@@ -28,7 +33,7 @@ class Address(NamedTuple):
     user: str
     conversation: str = ""
     member: str = ""
-    """Whose profile applies, when users share the conversation."""
+    """Which user is calling, when users share the conversation."""
 
     def key(self, kind: str, name: str = "") -> str:
         """The braces are a Redis Cluster hash tag: all of a user's keys are in one slot."""
@@ -39,7 +44,7 @@ class Address(NamedTuple):
         return self.key("chat", self.conversation)
 
     @property
-    def summary(self) -> str:
+    def note(self) -> str:
         return self.key("summary", self.conversation)
 
     @property
@@ -49,6 +54,19 @@ class Address(NamedTuple):
     @property
     def directory(self) -> str:
         return self.key("index")
+
+    @property
+    def forgotten(self) -> str:
+        return self.key("forgotten", self.member)
+
+    @property
+    def cleared(self) -> str:
+        return self.key("cleared", hashlib.sha256(self.conversation.encode()).hexdigest()[:32])
+
+    @property
+    def markers(self) -> list[str]:
+        """Where an erasure leaves a random token, by which a running turn learns of it."""
+        return [self.cleared, self.forgotten, *([self.key("forgotten")] if self.member else ())]
 
     def at(self, conversation: str) -> Self:
         return self._replace(conversation=conversation)
@@ -64,61 +82,76 @@ def opens_turn(record: bytes) -> bool:
     return b'"turn"' in record[:18] or b'"human"' in record[:18]
 
 
-class Snapshot(NamedTuple):
+class Cursor(NamedTuple):
+    """A conversation at one moment. Positions count records from the first ever written."""
+
+    end: int
+    newest: bytes
+    """The mark of the record before `end`, which differs if the log was cut since."""
+    note: bytes
+    markers: tuple[bytes, ...]
+
+    def was_erased_since(self, earlier: "Cursor") -> bool:
+        pairs = zip(self.markers, earlier.markers, strict=True)
+        return any(now and now != then for now, then in pairs)  # an expired marker is no erasure
+
+
+class Page(NamedTuple):
+    first: int
+    """The position of the oldest record that the store still has."""
+    start: int
+    anchor: bytes
+    """The mark of the record before `start`, if the store has it."""
     records: list[bytes]
-    """The newest records, oldest first."""
-    length: int
-    summary: bytes | None
-    profile: bytes | None
+    note: bytes
+    profile: bytes
+    markers: tuple[bytes, ...]
+
+    @property
+    def cursor(self) -> Cursor:
+        newest = mark_of(self.records[-1]) if self.records else self.anchor
+        return Cursor(self.start + len(self.records), newest, mark_of(self.note), self.markers)
 
 
-class Plan(NamedTuple):
-    length: int
-    """How many records are left, counting from the newest."""
-    summary: bytes | None
+def span(
+    first: int, end: int, limit: int, since: int, record_at: Callable[[int], bytes]
+) -> tuple[int, int, bytes, list[bytes]]:
+    """The first four fields of the page that `Store.read` gives."""
+    start = max(first, min(since, end), end - limit)
+    anchor = mark_of(record_at(start - 1)) if start > first else b""
+    return first, start, anchor, [record_at(position) for position in range(start, end)]
 
 
-class Append(NamedTuple):
-    """One atomic write: add records, replace the summary, drop old turns and set the expiry."""
+class Write(NamedTuple):
+    """One atomic change. It is refused if more than other writers' appends came after `seen`."""
 
-    records: list[bytes]
-    seen: bytes
-    """The mark of the newest record when the writer read the conversation; empty if none."""
-    keep: int
-    """Whole turns are dropped, oldest first, until at most this many records are left."""
-    protect: int
-    """If not 0: this many records stay regardless, as do any that others have added since."""
-    ttl: float | None
-    summary: bytes | None = None
-    summary_seen: bytes | None = None
+    seen: Cursor
+    records: Sequence[bytes]
+    note: bytes | None = None
+    """None leaves the note. A conversation with an empty note and no record is removed."""
+    keep_from: int = 0
+    """Older records go, up to the next one that opens a turn."""
+    at: int | None = None
+    """Put the records here, in place of all later ones. Then even an append refuses it."""
+    ttl: float | None = None
+    """None leaves the expiry; infinity removes it."""
+    own: bytes = b""
+    """The mark by which to tell that this write was already applied."""
 
-    def plan(
-        self, length: int, record_at: Callable[[int], bytes], summary: bytes | None
-    ) -> Plan | None:
-        """What the store should hold after this write, or None if it was already applied.
+    @property
+    def since(self) -> int:
+        """From where to read the page that `is_in` and `fits` need."""
+        return self.seen.end if self.at is None else self.at
 
-        `record_at(0)` is the newest of the `length` stored records. Redis runs the same steps in
-        Lua.
-        """
-        own, since = mark_of(self.records[-1]), None if self.seen else length
-        for age in range(length):
-            if (mark := mark_of(record_at(age))) == own:
-                return None
-            if mark == self.seen:
-                since = age
-                break
-        everything = length + len(self.records)
-        keep = self.keep
-        if self.protect:
-            if since is None or (self.summary and summary != self.summary_seen):
-                return Plan(everything, summary)  # the writer's view is stale: drop nothing
-            keep, summary = max(keep, self.protect + since), self.summary or summary
-        while 0 < keep < everything:
-            age = keep - 1 - len(self.records)
-            if opens_turn(self.records[-keep] if age < 0 else record_at(age)):
-                return Plan(keep, summary)
-            keep -= 1
-        return Plan(everything, summary)
+    def is_in(self, page: Page) -> bool:
+        return self.own in map(mark_of, page.records)
+
+    def fits(self, page: Page) -> bool:
+        return self.seen == (page._replace(records=[]) if self.at is None else page).cursor
+
+    def first_kept(self, first: int, end: int, record_at: Callable[[int], bytes]) -> int:
+        candidates = range(self.keep_from, end) if self.keep_from > first else ()
+        return next((at for at in candidates if opens_turn(record_at(at))), first)
 
 
 class Store(ABC):
@@ -127,34 +160,31 @@ class Store(ABC):
     label: str
     """Names the store in errors and displays, without its password."""
     is_redis = False
+    can_trim = True
 
     @abstractmethod
-    def load(self, address: Address, limit: int) -> Flow[Snapshot]:
-        """The newest `limit` records, with the summary and the user's profile."""
+    def read(self, address: Address, limit: int, since: int = 0) -> Flow[Page]:
+        """The newest `limit` records, but none before the position `since`."""
 
     @abstractmethod
-    def append(self, address: Address, write: Append) -> Flow[None]:
-        """Apply the write's plan, and make this the user's most recent conversation."""
-
-    @abstractmethod
-    def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> Flow[bool]:
-        """Remove the newest `count` records, if `newest` is still the mark of the last one."""
-
-    @abstractmethod
-    def clear(self, address: Address) -> Flow[None]:
-        """Remove one conversation and its summary."""
+    def write(self, address: Address, write: Write) -> Flow[bool]:
+        """False if it is refused. One with `own` makes this the user's latest conversation."""
 
     @abstractmethod
     def conversations(self, address: Address) -> Flow[list[str]]:
         """The user's conversations, most recently written first."""
 
     @abstractmethod
-    def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> Flow[bool]:
-        """Replace or remove the user's profile, if it is still `seen`."""
+    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:
+        """Replace the user's profile, if it is still `seen`. An empty one is none."""
+
+    @abstractmethod
+    def clear(self, address: Address) -> Flow[None]:
+        """Remove one conversation, and set its marker."""
 
     @abstractmethod
     def forget(self, address: Address) -> Flow[None]:
-        """Remove everything of the user's."""
+        """Set the user's marker; remove their profile and, unless shared, their conversations."""
 
     def disconnect(self) -> None:  # noqa: B027
         """Close idle connections. The next operation reopens them."""

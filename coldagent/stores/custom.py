@@ -13,14 +13,16 @@ from langchain_core.messages import BaseMessage, ChatMessage, messages_from_dict
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, resolved, threaded
 from coldagent.runtime import KeyedLocks
-from coldagent.stores.contract import Address, Append, Snapshot, Store
+from coldagent.stores.contract import EVERYTHING, Address, Page, Store, Write, span
+from coldagent.stores.in_process import Markers
 
 _OPAQUE_ROLE = "coldagent"
-"""A message with this role holds a whole record as its text: a sealed message, or a summary."""
+"""A message with this role holds a whole record as its text: a sealed message, or a note."""
 
 
 class CustomStore(Store):
     label = "the custom store"
+    can_trim = False
 
     def __init__(self, factory: Callable[[str], Any], *, summarizes: bool) -> None:
         self._factory = factory
@@ -28,41 +30,45 @@ class CustomStore(Store):
         # By default add_messages adds one at a time, which would let threads mix their turns.
         self._locks = KeyedLocks()
         self._async_only = False
+        self._markers = Markers()
 
-    def load(self, address: Address, limit: int) -> Flow[Snapshot]:
+    def read(self, address: Address, limit: int, since: int = 0) -> Flow[Page]:
+        markers = self._markers.of(address)
         messages = yield from self._read(_session_id(address))
-        summary = (yield from self._summary(address)) if self._summarizes and messages else None
-        return Snapshot([_to_record(m) for m in messages[-limit:]], len(messages), summary, None)
+        notes = (yield from self._read(_note_id(address))) if self._summarizes and messages else []
+        part = span(0, len(messages), limit, since, lambda at: _to_record(messages[at]))
+        return Page(*part, _to_record(notes[-1]) if notes else b"", b"", markers)
 
-    def append(self, address: Address, write: Append) -> Flow[None]:
-        if self._summarizes and not write.seen:  # the app may have cleared its history itself
-            yield from self._clear(_summary_id(address))
-        # The summary goes first, as it covers only older turns and holds even if this one fails.
-        if write.summary:
-            now = yield from self.load(address, 1)
-            if now.summary == write.summary_seen and (now.length or not write.seen):
-                yield from self._add(_summary_id(address), [write.summary])
+    def write(self, address: Address, write: Write) -> Flow[bool]:
+        if write.since < write.seen.end:
+            raise _unsupported("remove one turn")
+        page = yield from self.read(address, EVERYTHING, write.since)
+        # Only clearing empties this store, and another process's marker is not seen here.
+        if write.is_in(page) or (write.seen.end and not page.cursor.end):
+            return True
+        if not write.fits(page):
+            return False
+        if self._summarizes and not page.cursor.end:  # the app may have cleared its history itself
+            yield from self._clear(_note_id(address))
+        # The note goes first, as it covers only older turns and holds even if this one fails.
+        if write.note:
+            yield from self._add(_note_id(address), [write.note])
         yield from self._add(_session_id(address), write.records)
+        return True
 
     def clear(self, address: Address) -> Flow[None]:
-        for session in _session_id(address), _summary_id(address):
+        self._markers.set(address.cleared)
+        for session in _session_id(address), _note_id(address):
             yield from self._clear(session)
-
-    def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> Flow[bool]:
-        raise _unsupported("remove one turn")
 
     def conversations(self, address: Address) -> Flow[list[str]]:
         raise _unsupported("list a user's conversations")
 
-    def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> Flow[bool]:
+    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:
         raise _unsupported("keep preferences or a persona per user")
 
     def forget(self, address: Address) -> Flow[None]:
         raise _unsupported("find all of a user's conversations to forget them")
-
-    def _summary(self, address: Address) -> Flow[bytes | None]:
-        summaries = yield from self._read(_summary_id(address))
-        return _to_record(summaries[-1]) if summaries else None
 
     def _clear(self, session: str) -> Flow[None]:
         if (yield from self._read(session)):
@@ -119,7 +125,7 @@ def _session_id(address: Address) -> str:
     return address.user
 
 
-def _summary_id(address: Address) -> str:
+def _note_id(address: Address) -> str:
     return f"{address.agent}:{address.user}:{address.conversation}:summary"
 
 

@@ -1,32 +1,58 @@
 """The default store: this process's memory."""
 
 import logging
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import wraps
 from math import inf
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
+from coldagent.errors import StoreError
 from coldagent.flow import Flow
-from coldagent.runtime import PerProcess
-from coldagent.stores.contract import Address, Append, Snapshot, Store, mark_of
+from coldagent.runtime import Guard
+from coldagent.stores.codec import new_id
+from coldagent.stores.contract import EVERYTHING, MARKER_SECONDS, Address, Page, Store, Write, span
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_CONVERSATIONS = 100_000
+MAX_BYTES = 500_000_000
 logger = logging.getLogger("coldagent")
 
 
-@dataclass(slots=True)
-class _Chat:
+class Markers:
+    def __init__(self) -> None:
+        self._guard = Guard()
+        self._tokens: OrderedDict[str, tuple[float, bytes]] = OrderedDict()  # oldest first
+
+    def of(self, address: Address) -> tuple[bytes, ...]:
+        if not self._tokens:
+            return (b"",) * (3 if address.member else 2)
+        return tuple(self._tokens.get(key, (0, b""))[1] for key in address.markers)
+
+    def set(self, key: str) -> None:
+        self._guard.run(self._set, key, time.monotonic())
+
+    def _set(self, key: str, now: float) -> None:
+        self._tokens[key] = now + MARKER_SECONDS, new_id().encode()
+        self._tokens.move_to_end(key)
+        while next(iter(self._tokens.values()))[0] < now:
+            self._tokens.popitem(last=False)
+
+
+class _Head(NamedTuple):
     address: Address
-    records: list[bytes] = field(default_factory=list)
-    summary: bytes | None = None
+    first: int = 0
+    end: int = 0
+    note: bytes = b""
     expires: float = inf
+    size: int = 0
+
+
+_Log = dict[Any, Any]
+"""Records by position, and their `_Head`. One `update` changes both, so Ctrl-C cannot part them."""
 
 
 def _locked(
@@ -35,8 +61,7 @@ def _locked(
     @wraps(operation)
     def flow(store: "InProcessStore", /, *args: P.args, **kwargs: P.kwargs) -> Flow[T]:
         yield from ()
-        with store.lock.get():
-            return operation(store, *args, **kwargs)
+        return store.guard.run(lambda: operation(store, *args, **kwargs))
 
     return flow
 
@@ -44,50 +69,56 @@ def _locked(
 class InProcessStore(Store):
     label = "process memory"
 
-    def __init__(self, max_conversations: int = MAX_CONVERSATIONS) -> None:
-        self.lock = PerProcess(threading.Lock)
-        self._max_conversations = max_conversations
-        self._chats: OrderedDict[str, _Chat] = OrderedDict()  # least recently used first
-        self._indexes: dict[str, dict[str, None]] = {}  # least recently written first
+    def __init__(
+        self, max_conversations: int = MAX_CONVERSATIONS, max_bytes: int = MAX_BYTES
+    ) -> None:
+        self.guard = Guard()
+        self._max_conversations, self._max_bytes, self._bytes = max_conversations, max_bytes, 0
+        self._logs: OrderedDict[str, _Log] = OrderedDict()  # least recently used first
+        self._indexes: dict[str, OrderedDict[str, None]] = {}  # least recently written first
         self._profiles: dict[str, bytes] = {}
+        self._markers = Markers()
 
     @_locked
-    def load(self, address: Address, limit: int) -> Snapshot:
-        if chat := self._live(address):
-            self._chats.move_to_end(address.chat)
-        chat = chat or _Chat(address)
-        profile = self._profiles.get(address.profile)
-        return Snapshot(chat.records[-limit:], len(chat.records), chat.summary, profile)
+    def read(self, address: Address, limit: int, since: int = 0) -> Page:
+        return self._page(address, self._log(address), limit, since)
 
     @_locked
-    def append(self, address: Address, write: Append) -> None:
-        chat = self._live(address) or _Chat(address)
-        records = chat.records
-        if plan := write.plan(len(records), lambda age: records[-1 - age], chat.summary):
-            records += write.records
-            del records[: -plan.length]
-            chat.summary = plan.summary
-            chat.expires = time.monotonic() + (write.ttl or inf)
+    def write(self, address: Address, write: Write) -> bool:
+        log = self._log(address)
+        page, old = self._page(address, log, EVERYTHING, write.since), log[_Head]
+        if write.is_in(page) or not write.fits(page):
+            return write.is_in(page)
+        at = old.end if write.at is None else write.at
+        new: _Log = dict(enumerate(write.records, at))
+        end = at + len(new)
+        first = write.first_kept(old.first, end, lambda where: new.get(where) or log[where])
+        note = old.note if write.note is None else write.note
+        if first == end and not note:
             self._remove(address)
-            self._chats[address.chat] = chat
-            self._indexes.setdefault(address.directory, {})[address.conversation] = None
-            self._make_room()
-
-    @_locked
-    def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> bool:
-        chat = self._live(address)
-        if not chat or not chat.records or mark_of(chat.records[-1]) != newest:
-            return False
-        del chat.records[-count:]
-        if drop_summary:
-            chat.summary = None
-        if not chat.records and not chat.summary:
-            self._remove(address)
+            return True
+        new = {position: record for position, record in new.items() if position >= first}
+        gone = [*range(old.first, min(first, at)), *range(at, old.end)]
+        grown = sum(map(len, new.values())) - sum(len(log[position]) for position in gone)
+        if old.size + grown > self._max_bytes:
+            raise StoreError(
+                f"Process memory holds at most {self._max_bytes:,} bytes, and this conversation "
+                "would be larger. Set persistent_store, or keep less."
+            )
+        expires = old.expires if write.ttl is None else time.monotonic() + write.ttl
+        # The index comes first: it may name a conversation that is not there, never the reverse.
+        index = self._indexes.setdefault(address.directory, OrderedDict())
+        index[address.conversation] = None
+        if write.own:
+            index.move_to_end(address.conversation)
+        log.update({**new, _Head: _Head(address, first, end, note, expires, old.size + grown)})
+        self._logs[address.chat] = log
+        self._bytes += grown
+        for position in gone:
+            if position not in new:
+                del log[position]
+        self._make_room()
         return True
-
-    @_locked
-    def clear(self, address: Address) -> None:
-        self._remove(address)
 
     @_locked
     def conversations(self, address: Address) -> list[str]:
@@ -95,40 +126,61 @@ class InProcessStore(Store):
         return [name for name in reversed(names) if self._live(address.at(name))]
 
     @_locked
-    def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> bool:
-        if self._profiles.get(address.profile) != seen:
+    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> bool:
+        if self._profiles.get(address.profile, b"") != seen:
             return False
-        self._profiles.pop(address.profile, None)
-        if new:
-            self._profiles[address.profile] = new
+        self._profiles[address.profile] = new
+        if not new:
+            del self._profiles[address.profile]
         return True
 
     @_locked
-    def forget(self, address: Address) -> None:
-        for name in list(self._indexes.get(address.directory, ())):
-            self._remove(address.at(name))
-        self._profiles.pop(address.profile, None)
+    def clear(self, address: Address) -> None:
+        self._markers.set(address.cleared)
+        self._remove(address)
 
-    def _live(self, address: Address) -> _Chat | None:
-        chat = self._chats.get(address.chat)
-        if chat and chat.expires <= time.monotonic():
+    @_locked
+    def forget(self, address: Address) -> None:
+        self._markers.set(address.forgotten)
+        self._profiles.pop(address.profile, None)
+        for name in [] if address.member else list(self._indexes.get(address.directory, ())):
+            self._remove(address.at(name))
+
+    def _page(self, address: Address, log: _Log, limit: int, since: int) -> Page:
+        head = log[_Head]
+        part = span(head.first, head.end, limit, since, log.__getitem__)
+        profile = self._profiles.get(address.profile, b"")
+        return Page(*part, head.note, profile, self._markers.of(address))
+
+    def _log(self, address: Address) -> _Log:
+        if log := self._live(address):
+            self._logs.move_to_end(address.chat)
+        return log or {_Head: _Head(address)}
+
+    def _live(self, address: Address) -> _Log | None:
+        log = self._logs.get(address.chat)
+        if log and log[_Head].expires <= time.monotonic():
             self._remove(address)
             return None
-        return chat
+        return log
 
     def _remove(self, address: Address) -> None:
-        if self._chats.pop(address.chat, None):
-            del self._indexes[address.directory][address.conversation]
-            if not self._indexes[address.directory]:
-                del self._indexes[address.directory]
+        if log := self._logs.pop(address.chat, None):
+            self._bytes -= log[_Head].size
+        index = self._indexes.get(address.directory, OrderedDict())
+        index.pop(address.conversation, None)
+        if not index:
+            self._indexes.pop(address.directory, None)
 
     def _make_room(self) -> None:
-        while self._chats and not self._live((oldest := next(iter(self._chats.values()))).address):
-            pass
-        if len(self._chats) > self._max_conversations:
-            self._remove(oldest.address)
+        while len(self._logs) > 1:
+            if not self._live(oldest := next(iter(self._logs.values()))[_Head].address):
+                continue
+            if len(self._logs) <= self._max_conversations and self._bytes <= self._max_bytes:
+                return
+            self._remove(oldest)
             logger.warning(
-                "Process memory holds its limit of %d conversations, so the least recently used "
-                "one was dropped. Set persistent_store to keep them all.",
-                self._max_conversations,
+                "Process memory holds its limit of %d conversations or %d bytes, so the least "
+                "recently used one was dropped. Set persistent_store to keep them all.",
+                *(self._max_conversations, self._max_bytes),
             )

@@ -1,18 +1,19 @@
 """Memcached: volatile, with compare-and-swap so that no update is lost.
 
-A conversation is one item: its generation, its summary and its records, a line each. A user's
-index holds the current generation. If Memcached evicts the index, `forget` can no longer find the
-conversations, so those of an older generation count as gone too.
+A conversation is one item: its generation, its note and its records, a line each, with the
+position of the first in the item's flags. A user's index holds the current generation.
+If Memcached evicts the index, `forget` can no longer find the conversations, so those of an older
+generation count as gone too.
 """
 
 import hashlib
 import json
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
-from math import ceil
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
+from math import ceil, inf
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
 from coldagent.config.urls import without_secrets
@@ -20,7 +21,16 @@ from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, threaded
 from coldagent.runtime import KeyedLocks, PerProcess, require
 from coldagent.stores.codec import new_id, unreadable
-from coldagent.stores.contract import TIMEOUT_SECONDS, Address, Append, Snapshot, Store, mark_of
+from coldagent.stores.contract import (
+    EVERYTHING,
+    MARKER_SECONDS,
+    TIMEOUT_SECONDS,
+    Address,
+    Page,
+    Store,
+    Write,
+    span,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,12 +46,15 @@ class _Index(NamedTuple):
     expiries: dict[str, int]
     """Each conversation's Unix expiry time or 0, least recently written first."""
 
+    @property
+    def expires(self) -> int:
+        return max(self.expiries.values()) if all(self.expiries.values()) else 0
+
 
 class _Item(NamedTuple):
-    """A value to store; None deletes. `expires` is a Unix time, or 0 for never."""
-
-    value: bytes | None
-    expires: int = 0
+    value: bytes = b""
+    flags: int = 0
+    version: bytes | None = None
 
 
 def _remote(
@@ -71,6 +84,7 @@ class MemcachedStore(Store):
                 connect_timeout=TIMEOUT_SECONDS,
                 timeout=TIMEOUT_SECONDS,
                 no_delay=True,
+                deserializer=lambda key, value, flags: (value, flags),
                 default_noreply=False,  # or a refused write would pass in silence
             )
         )
@@ -78,57 +92,37 @@ class MemcachedStore(Store):
         self._locks = KeyedLocks()
 
     @_remote
-    def load(self, address: Address, limit: int) -> Snapshot:
-        index, chat, profile = self._get(address.directory, address.chat, address.profile)
-        summary, lines = _read_chat(chat, _read_index(index))
-        records = lines.rsplit(b"\n", limit)[-limit:] if lines else []
-        length = lines.count(b"\n") + 1 if len(records) == limit else len(records)
-        return Snapshot(records, length, summary, profile)
+    def read(self, address: Address, limit: int, since: int = 0) -> Page:
+        listing, chat, profile, *markers = self._get(
+            address.directory, address.chat, address.profile, *address.markers
+        )
+        return _page(chat, _read_index(listing), limit, since, profile, markers)
 
     @_remote
-    def append(self, address: Address, write: Append) -> None:
-        expires = ceil(time.time() + write.ttl) if write.ttl else 0
-
-        def listed(stored: bytes | None) -> _Item:
-            index = _read_index(stored)
-            is_new = index.expiries.pop(address.conversation, None) is None
-            if is_new and index.expiries and len(index.expiries) % _PRUNE_EVERY == 0:
-                # Cleared and evicted ones go. The newest may only be waiting for their write.
-                older = list(index.expiries)[: -_PRUNE_EVERY // 2]
-                for name in set(older) - set(self._stored(address, index, older)):
-                    del index.expiries[name]
-            index.expiries[address.conversation] = expires
-            return _index_item(index)
-
-        def extended(stored: bytes | None) -> _Item | None:
-            summary, records = _read_records(stored, index)
-            if not (plan := write.plan(len(records), lambda age: records[-1 - age], summary)):
-                return None
-            kept = [*records, *write.records][-plan.length :]
-            return _chat_item(index, address, plan.summary, kept)
-
-        # The index comes first: it may name a conversation that is not there, never the reverse.
-        index = _read_index(self._update(address.directory, listed))
-        self._update(address.chat, extended)
-
-    @_remote
-    def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> bool:
-        index, popped = _read_index(*self._get(address.directory)), False
-
-        def shortened(stored: bytes | None) -> _Item | None:
-            nonlocal popped
-            summary, records = _read_records(stored, index)
-            if not (popped := bool(records) and mark_of(records[-1]) == newest):
-                return None
-            return _chat_item(index, address, None if drop_summary else summary, records[:-count])
-
-        self._update(address.chat, shortened)
-        return popped
-
-    @_remote
-    def clear(self, address: Address) -> None:
-        # The name stays in the index, where a turn that is being written may need it.
-        self._client.get().delete(_key(address.chat))
+    def write(self, address: Address, write: Write) -> bool:
+        is_listed = False
+        with self._locks[address.chat]:
+            for _ in self._attempts():
+                # The markers come last: an erasure that they miss also changes the chat's version.
+                listing, chat, *markers = self._get(
+                    address.directory, address.chat, *address.markers
+                )
+                index = _read_index(listing)
+                page = _page(chat, index, EVERYTHING, write.since, _Item(), markers)
+                if write.is_in(page) or not write.fits(page):
+                    return write.is_in(page)
+                # The index comes first: it may name a chat that is not there, never the reverse.
+                if (
+                    not is_listed
+                    and (changed := self._listed(address, index, write)) != listing.value
+                ):
+                    is_listed = self._swap(address.directory, listing, changed, index.expires)
+                    continue
+                value, first = _written(chat, index, write)
+                expires = index.expiries.get(address.conversation, 0)
+                if self._swap(address.chat, chat, value, expires, first):
+                    break
+        return True
 
     @_remote
     def conversations(self, address: Address) -> list[str]:
@@ -136,17 +130,25 @@ class MemcachedStore(Store):
         return self._stored(address, index, list(reversed(index.expiries)))
 
     @_remote
-    def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> bool:
-        return new == self._update(address.profile, lambda old: _Item(new) if old == seen else None)
+    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> bool:
+        (profile,) = self._get(address.profile)
+        return profile.value == seen and self._swap(address.profile, profile, new)
+
+    @_remote
+    def clear(self, address: Address) -> None:
+        # The name stays in the index, where a turn that is being written may need it.
+        self._erase({address.cleared: new_id().encode(), address.chat: b""})
 
     @_remote
     def forget(self, address: Address) -> None:
-        try:
-            names = [*_read_index(*self._get(address.directory)).expiries]
-        except StoreError:
-            names = []  # a damaged index must not stand in the way of erasing the rest
-        chats = [address.at(name).chat for name in {*names, ""}]
-        self._client.get().delete_many(map(_key, [*chats, address.profile, address.directory]))
+        self._erase({address.forgotten: new_id().encode(), address.profile: b""})
+        if not address.member:
+            try:
+                names = [*_read_index(*self._get(address.directory)).expiries]
+            except StoreError:
+                names = []  # a damaged index must not stand in the way of erasing the rest
+            chats = [address.at(name).chat for name in {*names, ""}]
+            self._erase(dict.fromkeys([*chats, address.directory], b""))
 
     def disconnect(self) -> None:
         if client := self._client.pop():
@@ -167,83 +169,92 @@ class MemcachedStore(Store):
                 "keep_messages is 1,000 by default with recall."
             ) from error
 
+    def _listed(self, address: Address, index: _Index, write: Write) -> bytes:
+        """Enter the write in `index`, and give that as an item's value."""
+        expiries, name = index.expiries, address.conversation
+        if name not in expiries and expiries and len(expiries) % _PRUNE_EVERY == 0:
+            # Cleared and evicted ones go. The newest may only be waiting for their write.
+            older = list(expiries)[: -_PRUNE_EVERY // 2]
+            for gone in set(older) - set(self._stored(address, index, older)):
+                del expiries[gone]
+        expires = expiries.pop(name, 0) if write.own else expiries.get(name, 0)
+        if write.ttl is not None:
+            expires = 0 if write.ttl == inf else ceil(time.time() + write.ttl)
+        expiries[name] = expires
+        return json.dumps({"v": 1, **index._asdict()}).encode()
+
     def _stored(self, address: Address, index: _Index, names: list[str]) -> list[str]:
         chats = self._get(*(address.at(name).chat for name in names))
         return [name for name, c in zip(names, chats, strict=True) if any(_read_chat(c, index))]
 
-    def _get(self, *names: str) -> list[bytes | None]:
+    def _get(self, *names: str) -> list[_Item]:
         keys = [_key(name) for name in names]
-        found = self._client.get().get_many(keys)
-        return [found.get(key) for key in keys]
+        found = self._client.get().gets_many(keys)
+        items = {key: _Item(value, flags, cas) for key, ((value, flags), cas) in found.items()}
+        return [items.get(key, _Item()) for key in keys]
 
-    def _update(self, name: str, change: Callable[[bytes | None], _Item | None]) -> bytes | None:
-        """Apply `change` until no other writer gets in between, and return the item's value."""
-        key, client, deadline = _key(name), self._client.get(), time.monotonic()
-        deadline += _CONTENTION_SECONDS
-        lock = self._locks[key]
-        if lock.acquire(timeout=_CONTENTION_SECONDS):
-            try:
-                while time.monotonic() < deadline:
-                    stored, version = cast("tuple[bytes | None, bytes | None]", client.gets(key))
-                    if (item := change(stored)) is None or item.value == stored:
-                        return stored
-                    if _swap(client, key, item, version):
-                        return item.value
-                    time.sleep(random.uniform(0, 0.005))
-            finally:
-                lock.release()
+    def _swap(self, name: str, old: _Item, value: bytes, expires: int = 0, flags: int = 0) -> bool:
+        if not value:
+            expires = _EXPIRE_NOW  # Memcached has no conditional delete
+        elif expires and (left := ceil(expires - time.time())) < _LONGEST_RELATIVE_EXPIRY:
+            expires = max(left, 1)
+        if old.version is None:
+            return bool(self._client.get().add(_key(name), value, expires, flags=flags))
+        return bool(self._client.get().cas(_key(name), value, old.version, expires, flags=flags))
+
+    def _erase(self, values: dict[str, bytes]) -> None:
+        """Emptied, not deleted, so that a write under way cannot add the item again."""
+        for name, value in values.items():
+            self._client.get().set(_key(name), value, MARKER_SECONDS)
+
+    def _attempts(self) -> Iterator[None]:
+        deadline = time.monotonic() + _CONTENTION_SECONDS
+        yield from (None, None)
+        while time.monotonic() < deadline:
+            time.sleep(random.uniform(0, 0.005))
+            yield
         raise StoreError(f"{self.label} is too busy with this conversation. Try again.")
-
-
-def _swap(client: Any, key: str, item: _Item, version: bytes | None) -> bool:
-    expires = item.expires
-    if item.value is None:
-        expires = _EXPIRE_NOW  # Memcached has no conditional delete
-    elif expires and (left := ceil(expires - time.time())) < _LONGEST_RELATIVE_EXPIRY:
-        expires = max(left, 1)
-    if version is None:
-        return bool(client.add(key, item.value, expires))
-    return bool(client.cas(key, item.value or b"", version, expires))
 
 
 def _key(name: str) -> str:
     return "coldagent:" + hashlib.sha256(name.encode()).hexdigest()  # keys are at most 250 bytes
 
 
-def _read_index(stored: bytes | None) -> _Index:
-    if not stored:
+def _read_index(item: _Item) -> _Index:
+    if not item.value:
         return _Index(new_id(), {})
     try:
-        index, now = json.loads(stored), time.time()
+        index, now = json.loads(item.value), time.time()
         live = {name: at for name, at in index["expiries"].items() if not at or at > now}
         return _Index(index["generation"], live)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise unreadable() from None
 
 
-def _index_item(index: _Index) -> _Item:
-    expiries = index.expiries.values()
-    value = json.dumps({"v": 1, **index._asdict()}).encode()
-    return _Item(value, max(expiries) if all(expiries) else 0)
-
-
-def _read_chat(stored: bytes | None, index: _Index) -> tuple[bytes | None, bytes]:
-    if not stored:
-        return None, b""
-    if len(parts := stored.split(b"\n", 2)) < 3:
+def _read_chat(item: _Item, index: _Index) -> tuple[int, bytes, list[bytes]]:
+    """The position of its first record, its note and its records."""
+    if not item.value:
+        return 0, b"", []
+    if len(lines := item.value.split(b"\n")) < 3:
         raise unreadable()
-    return (parts[1] or None, parts[2]) if parts[0] == index.generation.encode() else (None, b"")
+    if lines[0] != index.generation.encode():
+        return 0, b"", []
+    return item.flags, lines[1], lines[2:] if lines[2] else []
 
 
-def _read_records(stored: bytes | None, index: _Index) -> tuple[bytes | None, list[bytes]]:
-    summary, lines = _read_chat(stored, index)
-    return summary, lines.split(b"\n") if lines else []
+def _page(
+    chat: _Item, index: _Index, limit: int, since: int, profile: _Item, markers: list[_Item]
+) -> Page:
+    first, note, records = _read_chat(chat, index)
+    part = span(first, first + len(records), limit, since, lambda at: records[at - first])
+    return Page(*part, note, profile.value, tuple(marker.value for marker in markers))
 
 
-def _chat_item(
-    index: _Index, address: Address, summary: bytes | None, records: list[bytes]
-) -> _Item:
-    if not records and not summary:
-        return _Item(None)
-    value = b"\n".join([index.generation.encode(), summary or b"", *(records or [b""])])
-    return _Item(value, index.expiries.get(address.conversation, 0))
+def _written(chat: _Item, index: _Index, write: Write) -> tuple[bytes, int]:
+    """The chat's value and flags after the write."""
+    first, note, records = _read_chat(chat, index)
+    records[len(records) if write.at is None else write.at - first :] = write.records
+    note = note if write.note is None else write.note
+    start = write.first_kept(first, first + len(records), lambda at: records[at - first])
+    lines = [index.generation.encode(), note, *(records[start - first :] or [b""])]
+    return b"\n".join(lines) if records or note else b"", start

@@ -1,20 +1,17 @@
 """Redis and Valkey: standalone, behind Sentinel, or as a Cluster."""
 
-from math import ceil
+from contextlib import suppress
 from typing import Any
 
-from redis import exceptions
-from redis.client import NEVER_DECODE
-
 from coldagent.errors import StoreError
-from coldagent.flow import Flow, either
+from coldagent.flow import Flow
 from coldagent.stores import redis_scripts as scripts
-from coldagent.stores.contract import Address, Append, Snapshot, Store
+from coldagent.stores.codec import new_id
+from coldagent.stores.contract import Address, Page, Store, Write
 from coldagent.stores.redis_clients import Clients
+from coldagent.stores.redis_list import RedisList, keys_of
 
-KEY_PREFIX = "coldagent:"
-_AS_BYTES: dict[str, Any] = {NEVER_DECODE: True}  # even from an app's decoding client
-_FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+_BATCH = 500
 
 
 class RedisStore(Store):
@@ -24,55 +21,55 @@ class RedisStore(Store):
         self.clients = clients
         self.label = clients.label
 
-    def load(self, address: Address, limit: int) -> Flow[Snapshot]:
-        records, length, summary, profile = yield from self._run(
-            scripts.LOAD, address, limit, address.member
-        )
-        return Snapshot(records[::-1], length, summary or None, profile or None)
+    def read(self, address: Address, limit: int, since: int = 0) -> Flow[Page]:
+        return RedisList(self.clients, address).read(limit, since)
 
-    def append(self, address: Address, write: Append) -> Flow[None]:
-        numbers = b"%d %d %d" % (write.keep, write.protect, ceil((write.ttl or 0) * 1000))
-        summaries = write.summary or b"", write.summary_seen or b""
-        yield from self._run(
-            scripts.APPEND, address, numbers, write.seen, *summaries, *write.records
-        )
-
-    def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> Flow[bool]:
-        return bool((yield from self._run(scripts.POP, address, newest, count, int(drop_summary))))
-
-    def clear(self, address: Address) -> Flow[None]:
-        yield from self._run(scripts.CLEAR, address)
+    def write(self, address: Address, write: Write) -> Flow[bool]:
+        if others := (yield from RedisList(self.clients, address).write(write)):
+            with suppress(StoreError):  # the write itself has succeeded
+                yield from self._live(address, [name.decode() for name in others])
+        return others is not None
 
     def conversations(self, address: Address) -> Flow[list[str]]:
-        return [name.decode() for name in (yield from self._run(scripts.CONVERSATIONS, address))]
+        return (yield from self._live(address, (yield from self._names(address))))
 
-    def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> Flow[bool]:
-        arguments = address.member, seen or b"", new or b""
-        return bool((yield from self._run(scripts.SWAP_PROFILE, address, *arguments)))
+    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:
+        return bool(
+            (yield from self.clients.run(scripts.SWAP, keys_of(address.profile), seen, new))
+        )
+
+    def clear(self, address: Address) -> Flow[None]:
+        yield from self._erase(address, [address.conversation], address.cleared)
 
     def forget(self, address: Address) -> Flow[None]:
-        yield from self._run(scripts.FORGET, address, address.member)
+        # The marker comes first, so that no running turn adds a name after they are listed.
+        yield from self._erase(address, [], address.profile, address.forgotten)
+        for names in _batches([] if address.member else (yield from self._names(address))):
+            yield from self._erase(address, names, address.forgotten)
 
     def disconnect(self) -> None:
         self.clients.disconnect()
 
-    def _run(self, script: scripts.Script, address: Address, *arguments: object) -> Flow[Any]:
-        rest = (1, KEY_PREFIX + address.chat, *arguments)
-        try:
-            try:
-                return (yield from either(self._send, self._asend, "EVALSHA", script.sha, *rest))
-            except exceptions.NoScriptError:
-                return (yield from either(self._send, self._asend, "EVAL", script.source, *rest))
-        except _FAILURES as error:
-            # The cause is left out: redis-py's errors can quote a command, and so a message.
-            problem = str(error).partition(" script:")[0].partition(", with args")[0][:200]
-            raise StoreError(
-                f"{self.label} failed with {type(error).__name__}: {problem.rstrip('.')}. "
-                "Check that it is running, writable and reachable with these credentials."
-            ) from None
+    def _names(self, address: Address) -> Flow[list[str]]:
+        listed = yield from self.clients.run(scripts.NAMES, keys_of(address.directory))
+        # The default conversation may be unlisted: LangChain's own class keeps no index.
+        return list(dict.fromkeys([*(name.decode() for name in listed), ""]))
 
-    def _send(self, *command: object) -> Any:
-        return self.clients.sync().execute_command(*command, **_AS_BYTES)
+    def _live(self, address: Address, names: list[str]) -> Flow[list[str]]:
+        """Those that exist. The others leave the index."""
+        live: list[bytes] = []
+        for batch in _batches(names):
+            live += yield from self.clients.run(scripts.LIVE, self._keys(address, batch), *batch)
+        return [name.decode() for name in live]
 
-    async def _asend(self, *command: object) -> Any:
-        return await self.clients.asend(*command, **_AS_BYTES)
+    def _erase(self, address: Address, names: list[str], *more: str) -> Flow[Any]:
+        keys = self._keys(address, names) + keys_of(*more)
+        return self.clients.run(scripts.ERASE, keys, *names, new_id())
+
+    def _keys(self, address: Address, names: list[str]) -> list[str]:
+        lists = (RedisList(self.clients, address.at(name)) for name in names)
+        return [*keys_of(address.directory), *(key for each in lists for key in each.key_list())]
+
+
+def _batches(names: list[str]) -> list[list[str]]:
+    return [names[at : at + _BATCH] for at in range(0, len(names), _BATCH)]

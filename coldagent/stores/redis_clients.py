@@ -8,17 +8,22 @@ from urllib.parse import urlsplit
 import redis
 import redis.asyncio
 from redis.backoff import ExponentialWithJitterBackoff
+from redis.client import NEVER_DECODE
 from redis.connection import URL_QUERY_ARGUMENT_PARSERS, parse_url
 
 from coldagent.config.keys import suggest
 from coldagent.config.urls import without_secrets
 from coldagent.errors import ConfigError, StoreError
+from coldagent.flow import Flow, either
 from coldagent.runtime import PerLoop, PerProcess
 from coldagent.stores.contract import TIMEOUT_SECONDS
+from coldagent.stores.redis_scripts import Script
 
 RETRIES = 2
 MAX_ASYNC_COMMANDS = 32
 """Commands in flight per event loop. The rest queue, so a burst opens no more connections."""
+_AS_BYTES: dict[str, Any] = {NEVER_DECODE: True}  # even from an app's decoding client
+_FAILURES = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
 _SENTINEL_PORT = 26379
 _UNBOUNDED = 2**31
 _OPTIONS = {
@@ -36,10 +41,28 @@ class Clients(ABC):
     def sync(self) -> Any: ...
 
     @abstractmethod
-    async def asend(self, *command: object, **options: Any) -> Any: ...
+    async def asend(self, *command: object) -> Any: ...
+
+    def send(self, *command: object) -> Any:
+        return self.sync().execute_command(*command, **_AS_BYTES)
 
     def disconnect(self) -> None:  # noqa: B027
         pass
+
+    def run(self, script: Script, keys: list[str], *arguments: object) -> Flow[Any]:
+        rest = (len(keys), *keys, *arguments)
+        try:
+            try:
+                return (yield from either(self.send, self.asend, "EVALSHA", script.sha, *rest))
+            except redis.exceptions.NoScriptError:
+                return (yield from either(self.send, self.asend, "EVAL", script.source, *rest))
+        except _FAILURES as error:
+            # The cause is left out: redis-py's errors can quote a command, and so a message.
+            problem = str(error).partition(" script:")[0].partition(", with args")[0][:200]
+            raise StoreError(
+                f"{self.label} failed with {type(error).__name__}: {problem.rstrip('.')}. "
+                "Check that it is running, writable and reachable with these credentials."
+            ) from None
 
 
 class AppClient(Clients):
@@ -58,10 +81,10 @@ class AppClient(Clients):
             )
         return self._client
 
-    async def asend(self, *command: object, **options: Any) -> Any:
+    async def asend(self, *command: object) -> Any:
         if self._is_async:
-            return await self._client.execute_command(*command, **options)
-        return await asyncio.to_thread(self._client.execute_command, *command, **options)
+            return await self._client.execute_command(*command, **_AS_BYTES)
+        return await asyncio.to_thread(self.send, *command)
 
 
 class UrlClients(Clients):
@@ -134,12 +157,12 @@ class UrlClients(Clients):
     def sync(self) -> Any:
         return self._sync.get()
 
-    async def asend(self, *command: object, **options: Any) -> Any:
+    async def asend(self, *command: object) -> Any:
         client, slots = await self._async.get()
         try:
             # Once for waiting in the queue, and once for the command.
             async with asyncio.timeout(2 * self._options["socket_timeout"]), slots:
-                return await client.execute_command(*command, **options)
+                return await client.execute_command(*command, **_AS_BYTES)
         except TimeoutError:
             raise redis.TimeoutError("Timeout waiting for a reply") from None
 

@@ -1,12 +1,13 @@
 """Redis's side of each operation. A script is one round trip and one atomic step.
 
-Every script gets the same keys. The list is newest first, as LangChain's own class keeps it.
+A conversation has three keys: its list, newest first as LangChain's own class keeps it; its note;
+and the position of its oldest record. Every key that a script touches is one of its KEYS.
 """
 
 import hashlib
 from typing import NamedTuple
 
-from coldagent.stores.contract import MARK_BYTES
+from coldagent.stores.contract import MARK_BYTES, MARKER_SECONDS
 
 
 class Script(NamedTuple):
@@ -15,109 +16,114 @@ class Script(NamedTuple):
 
 
 def _script(body: str) -> Script:
-    source = _PRELUDE + body
+    source = f"local call = redis.call\n{body}"
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode())
 
 
-# Only one key is sent, since each costs the client time. The others share its hash tag, and so
-# its slot.
-_PRELUDE = f"""
-local call, chat = redis.call, KEYS[1]
-local user, name = string.match(chat, '^(.-}}):chat:(.*)$')
-local summary, index = user .. ':summary:' .. name, user .. ':index:'
-local function profile(member) return user .. ':profile:' .. member end
-local function mark(record) return string.sub(record, 1, {MARK_BYTES}) end
-local function keys_of(other) return user .. ':chat:' .. other, user .. ':summary:' .. other end
-local function exists(other) return call('EXISTS', keys_of(other)) > 0 end
-local function remove(other)
-  call('DEL', keys_of(other))
-  call('ZREM', index, other)
+# KEYS: a conversation's three, one more, and the markers.
+_LOG = f"""
+local chat, note = KEYS[1], KEYS[2]
+local function mark(record) return string.sub(record or '', 1, {MARK_BYTES}) end
+local first = tonumber(call('GET', KEYS[3]) or 0)
+local finish = first + call('LLEN', chat)
+local function mark_at(position)
+  return position >= first and mark(call('LINDEX', chat, finish - 1 - position)) or ''
 end
+local function records_from(position)
+  return position < finish and call('LRANGE', chat, 0, finish - 1 - position) or {{}}
+end
+local markers = {{}}
+for i = 5, #KEYS do markers[i - 4] = call('GET', KEYS[i]) or '' end
+markers = table.concat(markers, ' ')
 """
 
-LOAD = _script("""
-return {call('LRANGE', chat, 0, ARGV[1] - 1), call('LLEN', chat),
-        call('GET', summary) or '', call('GET', profile(ARGV[2])) or ''}
-""")
+READ = _script(
+    _LOG
+    + """
+local start = math.max(first, math.min(ARGV[2], finish), finish - ARGV[1])
+return {first, start, mark_at(start - 1), records_from(start),
+        call('GET', note) or '', call('GET', KEYS[4]) or '', markers}
+"""
+)
 
-# The steps of Append.plan. Every read that can fail comes before the first write, and that write
-# is the one that a full Redis refuses.
-APPEND = _script("""
-local keep, protect, ttl = string.match(ARGV[1], '(%d+) (%d+) (%d+)')
-local seen, new_summary, summary_seen = ARGV[2], ARGV[3], ARGV[4]
-local length, own = call('LLEN', chat), mark(ARGV[#ARGV])
-local since, age, batch = nil, 0, 1
-while not since and age < length do
-  for _, record in ipairs(call('LRANGE', chat, age, age + batch - 1)) do
-    if mark(record) == own then return end
-    if mark(record) == seen then since = age; break end
-    age = age + 1
-  end
-  batch = batch * 2
+# `Write.is_in`, `fits` and `first_kept`. Every read that can fail comes before the first write,
+# and that write is one that a full Redis refuses. Gives 0 if refused, and otherwise a few of the
+# user's other conversations if they should be checked for expiry.
+WRITE = _script(
+    _LOG
+    + """
+local index, name, new_note = KEYS[4], ARGV[2], ARGV[3]
+local seen, at, keep_from, ttl, own, state =
+  string.match(ARGV[1], '^(%d+) (%d*) (%d+) (%S*)\\n([^\\n]*)\\n(.*)$')
+seen, at, keep_from = tonumber(seen), tonumber(at), tonumber(keep_from)
+for _, record in ipairs(own ~= '' and records_from(at or seen) or {}) do
+  if mark(record) == own then return {} end
 end
-if seen == '' then since = length end
-local stale = not since or (new_summary ~= '' and (call('GET', summary) or '') ~= summary_seen)
+if seen < first or seen > finish or (at and seen ~= finish) then return 0 end
+local old_note = call('GET', note)
+if state ~= mark_at(seen - 1) .. mark(old_note) .. markers then return 0 end
+ttl = tonumber(ttl) or call('PTTL', finish > first and chat or note)
 local latest, index_ttl = call('ZRANGE', index, -1, -1, 'WITHSCORES'), call('PTTL', index)
 
-for i = 5, #ARGV do length = call('LPUSH', chat, ARGV[i]) end
-keep = tonumber(keep)
-if protect ~= '0' then
-  keep = stale and length or math.max(keep, protect + since)
-  if new_summary ~= '' and not stale then call('SET', summary, new_summary) end
-end
-while keep > 0 and keep < length do
-  local head = string.sub(call('LINDEX', chat, keep - 1), 1, 18)
+if new_note == '' then call('DEL', note) elseif new_note ~= '=' then call('SET', note, new_note) end
+if at then call('LTRIM', chat, finish - at, -1); finish = at end
+for i = 4, #ARGV do call('LPUSH', chat, ARGV[i]) end
+finish = finish + #ARGV - 3
+for position = keep_from, keep_from > first and finish - 1 or -1 do
+  local head = string.sub(mark_at(position), 1, 18)
   if string.find(head, '"turn"', 1, true) or string.find(head, '"human"', 1, true) then
-    call('LTRIM', chat, 0, keep - 1)
+    call('LTRIM', chat, 0, finish - 1 - position)
+    call('SET', KEYS[3], position)
     break
   end
-  keep = keep - 1
+end
+if call('EXISTS', chat, note) == 0 then
+  call('DEL', KEYS[3])
+  call('ZREM', index, name)
+  return {}
 end
 
-if latest[1] ~= name then call('ZADD', index, (latest[2] or 0) + 1, name) end
-if ttl == '0' then
-  for _, key in ipairs({chat, summary, index}) do call('PERSIST', key) end
-else
-  call('PEXPIRE', chat, ttl)
-  call('PEXPIRE', summary, ttl)
-  -- The index must outlive every conversation in it, or forget would miss one.
-  if index_ttl ~= -1 and index_ttl < tonumber(ttl) then call('PEXPIRE', index, ttl) end
-  for _, other in ipairs(call('ZRANGE', index, 0, 1)) do
-    if not exists(other) then remove(other) end
+local is_new = latest[1] ~= name and (own ~= '' or not call('ZSCORE', index, name))
+  and call('ZADD', index, (latest[2] or 0) + 1, name) == 1
+for i = 1, 3 do
+  if ttl < 0 then call('PERSIST', KEYS[i]) else call('PEXPIRE', KEYS[i], ttl) end
+end
+-- The index must outlive every conversation in it, or forget would miss one.
+if ttl < 0 then
+  call('PERSIST', index)
+elseif index_ttl < ttl and (index_ttl ~= -1 or call('ZCARD', index) == 1) then
+  call('PEXPIRE', index, ttl)
+end
+return is_new and latest[1] and ttl >= 0 and call('ZRANDMEMBER', index, 16) or {}
+"""
+)
+
+# The scripts below take KEYS: the index, and each conversation's three. ARGV: their names.
+
+LIVE = _script("""
+local live = {}
+for i, name in ipairs(ARGV) do
+  if call('EXISTS', KEYS[3 * i - 1], KEYS[3 * i]) > 0 then
+    live[#live + 1] = name
+  elseif call('ZSCORE', KEYS[1], name) then
+    pcall(call, 'ZREM', KEYS[1], name)  -- a read-only server can still list
   end
-  if index_ttl == -1 and call('ZCARD', index) == 1 then call('PEXPIRE', index, ttl) end
-end
-""")
-
-POP = _script("""
-if mark(call('LINDEX', chat, 0) or '') ~= ARGV[1] then return 0 end
-call('LTRIM', chat, ARGV[2], -1)
-if ARGV[3] == '1' then call('DEL', summary) end
-if not exists(name) then remove(name) end
-return 1
-""")
-
-CLEAR = _script("remove(name)")
-
-# The default conversation is checked by name too: LangChain's own class keeps no index.
-CONVERSATIONS = _script("""
-local names, live = call('ZREVRANGE', index, 0, -1), {}
-if not call('ZSCORE', index, '') then names[#names + 1] = '' end
-for _, other in ipairs(names) do
-  if exists(other) then live[#live + 1] = other end
 end
 return live
 """)
 
-SWAP_PROFILE = _script("""
-local key = profile(ARGV[1])
-if (call('GET', key) or '') ~= ARGV[2] then return 0 end
-if ARGV[3] == '' then call('DEL', key) else call('SET', key, ARGV[3]) end
-return 1
+# One more key is the marker, and one more argument its token. The deletions come first, because
+# a full Redis lets a script go on once it has written.
+ERASE = _script(f"""
+call('DEL', KEYS[#KEYS], unpack(KEYS, 2, #KEYS - 1))
+for i = 1, #ARGV - 1 do call('ZREM', KEYS[1], ARGV[i]) end
+call('SET', KEYS[#KEYS], ARGV[#ARGV], 'EX', {MARKER_SECONDS})
 """)
 
-FORGET = _script("""
-for _, other in ipairs(call('ZRANGE', index, 0, -1)) do remove(other) end
-remove('')
-call('DEL', profile(ARGV[1]))
+NAMES = _script("return call('ZRANGE', KEYS[1], 0, -1, 'REV')")
+
+SWAP = _script("""
+if (call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+if ARGV[2] == '' then call('DEL', KEYS[1]) else call('SET', KEYS[1], ARGV[2]) end
+return 1
 """)

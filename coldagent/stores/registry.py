@@ -3,6 +3,7 @@
 import atexit
 import re
 import weakref
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from coldagent.stores.in_process import InProcessStore
 
 _PATH = "chat_memory.persistent_store"
 _REDIS_SCHEMES = [s + t for s in ("redis", "rediss") for t in ("", "+cluster", "+sentinel")]
+_SCHEMES = [*_REDIS_SCHEMES, "sqlite", "memcached", "memory"]
 _EXAMPLES = {
     "ehcache": "sqlite:///chats.db",
     "memcached": "memcached://localhost:11211",
@@ -48,8 +50,7 @@ def _disconnect_all() -> None:
 
 
 def _resolve(keys: MemoryKeys, context: Context) -> Store:
-    if (given := keys.persistent_store) is None:
-        return InProcessStore()
+    given = keys.persistent_store
     if isinstance(given, str) and "://" not in given:
         given = _named(given, context)
     if isinstance(given, str):
@@ -66,7 +67,7 @@ def _resolve(keys: MemoryKeys, context: Context) -> Store:
             f"{_PATH}: expected a name, a URL, a Redis client or a function from a session id to "
             f"a chat message history, not {type(given).__name__}."
         )
-    if keys.ttl:
+    if keys.ttl not in (None, inf):
         raise ConfigError("chat_memory.ttl: a custom store cannot expire messages. Leave it out.")
     return CustomStore(given, summarizes=keys.summarize is not None)
 
@@ -89,8 +90,12 @@ def _from_url(url: str, context: Context) -> Store:
     scheme = scheme.lower() if separator else ""
     if scheme == "sqlite":
         return _sqlite(rest, context)
+    if scheme == "memory" and not rest:
+        return InProcessStore()
     if url not in _by_url:
-        if scheme == "memcached":
+        if scheme == "memory":
+            _by_url.setdefault(url, InProcessStore())
+        elif scheme == "memcached":
             from coldagent.stores.memcached import MemcachedStore
 
             _by_url.setdefault(url, MemcachedStore(url))
@@ -100,7 +105,7 @@ def _from_url(url: str, context: Context) -> Store:
 
             _by_url.setdefault(url, RedisStore(UrlClients(url)))
         else:
-            schemes = ", ".join(f"{each}://" for each in [*_REDIS_SCHEMES, "sqlite", "memcached"])
+            schemes = ", ".join(f"{each}://" for each in _SCHEMES)
             raise ConfigError(f"{_PATH}: the URL must start with one of {schemes}")
     return _by_url[url]
 

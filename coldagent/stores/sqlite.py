@@ -1,5 +1,6 @@
 """SQLite: durable on one server, with nothing to run."""
 
+import hashlib
 import os
 import sqlite3
 import threading
@@ -7,12 +8,23 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial, wraps
+from math import inf
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, threaded
-from coldagent.stores.contract import TIMEOUT_SECONDS, Address, Append, Snapshot, Store, mark_of
+from coldagent.stores.codec import new_id
+from coldagent.stores.contract import (
+    EVERYTHING,
+    MARKER_SECONDS,
+    TIMEOUT_SECONDS,
+    Address,
+    Page,
+    Store,
+    Write,
+    mark_of,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,10 +45,27 @@ CREATE TABLE IF NOT EXISTS coldagent_records (
     chat INTEGER NOT NULL REFERENCES coldagent_chats ON DELETE CASCADE,
     position INTEGER NOT NULL, record BLOB NOT NULL, PRIMARY KEY (chat, position));
 CREATE TABLE IF NOT EXISTS coldagent_profiles (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS coldagent_markers (
+    key TEXT PRIMARY KEY, token BLOB NOT NULL, expires REAL NOT NULL);
+CREATE INDEX IF NOT EXISTS coldagent_marker_expiry ON coldagent_markers (expires);
 """
 _LIVE = "(expires IS NULL OR expires > ?)"
 
 _Operation = Callable[Concatenate["SQLiteStore", P], T]
+
+
+class _Chat(NamedTuple):
+    """Positions here count from 0, and in the tables from 1."""
+
+    id: int | None = None
+    first: int = 0
+    end: int = 0
+    note: bytes = b""
+    expires: float | None = None
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def _transaction(
@@ -64,60 +93,46 @@ class SQLiteStore(Store):
         _stores.add(self)
 
     @_transaction(writes=False)
-    def load(self, address: Address, limit: int) -> Snapshot:
-        chat, first, last, summary = self._chat(address)
-        rows = self._execute(
-            "SELECT record FROM coldagent_records WHERE chat = ? AND position > ? "
-            "ORDER BY position",
-            *(chat, last - limit),
-        )
-        return Snapshot([row[0] for row in rows], last - first + 1, summary, self._profile(address))
+    def read(self, address: Address, limit: int, since: int = 0) -> Page:
+        return self._page(address, self._chat(address), limit, since)
 
     @_transaction(writes=True)
-    def append(self, address: Address, write: Append) -> None:
-        now = time.time()
-        self._execute(
-            "DELETE FROM coldagent_chats WHERE id IN "
-            f"(SELECT id FROM coldagent_chats WHERE expires <= ? LIMIT {_PURGED_PER_WRITE})",
-            now,
-        )
-        chat, first, last, summary = self._chat(address)
-        plan = write.plan(last - first + 1, lambda age: self._head(chat, last - age), summary)
-        if not plan:
-            return
-        if chat is None:
-            self._remove(address)  # it may be there, expired
-        end = last + len(write.records)
-        start = end - plan.length + 1
-        (chat,) = self._execute(
+    def write(self, address: Address, write: Write) -> bool:
+        chat = self._chat(address)
+        page = self._page(address, chat, EVERYTHING, write.since)
+        if write.is_in(page) or not write.fits(page):
+            return write.is_in(page)
+        self._purge()
+        at = chat.end if write.at is None else write.at
+        end, note = at + len(write.records), chat.note if write.note is None else write.note
+        if chat.id is None or (end == chat.first and not note):
+            self._remove(address)  # if it was not found, it may be there, expired
+        if end == chat.first and not note:
+            return True
+        expires = chat.expires if write.ttl is None else time.time() + write.ttl
+        (id_,) = self._execute(
             "INSERT INTO coldagent_chats (owner, name, recency, expires, summary, first, last) "
             "VALUES (?1, ?2, (SELECT ifnull(max(recency), 0) + 1 FROM coldagent_chats "
-            "WHERE owner = ?1), ?3, ?4, ?5, ?6) ON CONFLICT (owner, name) DO UPDATE SET "
-            "recency = excluded.recency, expires = ?3, summary = ?4, first = ?5, last = ?6 "
+            "WHERE owner = ?1), ?3, ?4, 1, ?5) ON CONFLICT (owner, name) DO UPDATE SET "
+            "recency = iif(?6, excluded.recency, recency), expires = ?3, summary = ?4, last = ?5 "
             "RETURNING id",
-            *(address.directory, address.conversation, write.ttl and now + write.ttl),
-            *(plan.summary, start, end),
+            *(address.directory, address.conversation, None if expires == inf else expires),
+            *(note or None, end, bool(write.own)),
         ).fetchone()
-        self._execute("DELETE FROM coldagent_records WHERE chat = ? AND position < ?", chat, start)
-        rows = [(chat, at, new) for at, new in enumerate(write.records, last + 1) if at >= start]
+        if at < chat.end:
+            self._execute("DELETE FROM coldagent_records WHERE chat = ? AND position > ?", id_, at)
+        rows = [(id_, position, new) for position, new in enumerate(write.records, at + 1)]
         self._open().executemany("INSERT INTO coldagent_records VALUES (?, ?, ?)", rows)
-
-    @_transaction(writes=True)
-    def pop(self, address: Address, newest: bytes, count: int, drop_summary: bool) -> bool:
-        chat, first, last, summary = self._chat(address)
-        if chat is None or mark_of(self._head(chat, last)) != newest:
-            return False
-        last, summary = last - count, None if drop_summary else summary
-        self._execute("DELETE FROM coldagent_records WHERE chat = ? AND position > ?", chat, last)
-        self._execute(
-            "UPDATE coldagent_chats SET last = ?, summary = ? WHERE id = ?", last, summary, chat
-        )
-        if last < first and not summary:
-            self._remove(address)
+        if (first := write.first_kept(chat.first, end, partial(self._record, id_))) > chat.first:
+            self._execute(
+                "DELETE FROM coldagent_records WHERE chat = ? AND position <= ?", id_, first
+            )
+            self._execute("UPDATE coldagent_chats SET first = ? WHERE id = ?", first + 1, id_)
         return True
 
     @_transaction(writes=True)
     def clear(self, address: Address) -> None:
+        self._mark(address.cleared)
         self._remove(address)
 
     @_transaction(writes=False)
@@ -129,7 +144,7 @@ class SQLiteStore(Store):
         return [row[0] for row in rows]
 
     @_transaction(writes=True)
-    def swap_profile(self, address: Address, seen: bytes | None, new: bytes | None) -> bool:
+    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> bool:
         if self._profile(address) != seen:
             return False
         self._execute("DELETE FROM coldagent_profiles WHERE key = ?", address.profile)
@@ -139,7 +154,9 @@ class SQLiteStore(Store):
 
     @_transaction(writes=True, erases=True)
     def forget(self, address: Address) -> None:
-        self._execute("DELETE FROM coldagent_chats WHERE owner = ?", address.directory)
+        self._mark(address.forgotten)
+        if not address.member:
+            self._execute("DELETE FROM coldagent_chats WHERE owner = ?", address.directory)
         self._execute("DELETE FROM coldagent_profiles WHERE key = ?", address.profile)
 
     def disconnect(self) -> None:
@@ -198,24 +215,49 @@ class SQLiteStore(Store):
     def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
         return self._open().execute(statement, values)
 
-    def _chat(self, address: Address) -> tuple[int | None, int, int, bytes | None]:
-        return self._execute(
-            "SELECT id, first, last, summary FROM coldagent_chats "
-            f"WHERE owner = ? AND name = ? AND {_LIVE}",
-            *(address.directory, address.conversation, time.time()),
-        ).fetchone() or (None, 1, 0, None)
-
-    def _head(self, chat: int | None, position: int) -> bytes:
-        row = self._execute(
-            "SELECT record FROM coldagent_records WHERE chat = ? AND position = ?", chat, position
-        ).fetchone()
+    def _value(self, query: str, *values: object) -> bytes:
+        row = self._execute(query, *values).fetchone()
         return row[0] if row else b""
 
-    def _profile(self, address: Address) -> bytes | None:
+    def _chat(self, address: Address) -> _Chat:
         row = self._execute(
-            "SELECT record FROM coldagent_profiles WHERE key = ?", address.profile
+            "SELECT id, first - 1, last, ifnull(summary, x''), expires FROM coldagent_chats "
+            f"WHERE owner = ? AND name = ? AND {_LIVE}",
+            *(address.directory, address.conversation, time.time()),
         ).fetchone()
-        return row[0] if row else None
+        return _Chat(*row or ())
+
+    def _page(self, address: Address, chat: _Chat, limit: int, since: int) -> Page:
+        start = max(chat.first, min(since, chat.end), chat.end - limit)
+        rows = self._execute(
+            "SELECT record FROM coldagent_records WHERE chat = ? AND position >= ? "
+            "ORDER BY position",
+            *(chat.id, start),
+        )
+        records = [row[0] for row in rows]
+        anchor = mark_of(records.pop(0)) if start > chat.first else b""
+        marker = "SELECT token FROM coldagent_markers WHERE key = ?"
+        markers = tuple(self._value(marker, _digest(key)) for key in address.markers)
+        return Page(chat.first, start, anchor, records, chat.note, self._profile(address), markers)
+
+    def _record(self, chat: int, position: int) -> bytes:
+        query = "SELECT record FROM coldagent_records WHERE chat = ? AND position = ?"
+        return self._value(query, chat, position + 1)
+
+    def _profile(self, address: Address) -> bytes:
+        return self._value("SELECT record FROM coldagent_profiles WHERE key = ?", address.profile)
+
+    def _mark(self, key: str) -> None:
+        marker = _digest(key), new_id().encode(), time.time() + MARKER_SECONDS
+        self._execute("REPLACE INTO coldagent_markers VALUES (?, ?, ?)", *marker)
+
+    def _purge(self) -> None:
+        for table in "coldagent_chats", "coldagent_markers":
+            self._execute(
+                f"DELETE FROM {table} WHERE rowid IN "
+                f"(SELECT rowid FROM {table} WHERE expires <= ? LIMIT {_PURGED_PER_WRITE})",
+                time.time(),
+            )
 
     def _remove(self, address: Address) -> None:
         self._execute(

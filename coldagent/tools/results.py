@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from coldagent.config.keys import describe
 from coldagent.errors import ToolError
 from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, sendable, text_of, with_text
+from coldagent.request import MAX_REQUEST_CHARACTERS
 
-MAX_RESULT_CHARACTERS = 200_000
 _TEXT_BLOCK_KEYS = {"type", "text", "id", "annotations", "extras"}
 _URL_BLOCK_KEYS = {"type", "url", "mime_type", "id", "extras"}
 _MEDIA_SOURCES = {"base64", "file_id", "image_url", "source", "source_type"}
@@ -22,7 +22,7 @@ logger = logging.getLogger("coldagent")
 
 def failure(asked: Mapping[str, Any], text: str) -> ToolMessage:
     ids = {"tool_call_id": asked["id"], "name": asked["name"]}
-    return ToolMessage(f"Error: {text}", status="error", **ids)
+    return presentable(ToolMessage(f"Error: {text}", status="error", **ids))
 
 
 def explain(tool: BaseTool, error: Exception) -> str:
@@ -49,8 +49,8 @@ def presentable(result: ToolMessage) -> ToolMessage:
         elif all(isinstance(block, dict) and block["type"] == "text" for block in content):
             content = "\n".join(block["text"] for block in content if isinstance(block, dict))
     result = result.model_copy(update={"artifact": None, "content": content or "(no output)"})
-    if len(text := text_of(result)) > MAX_RESULT_CHARACTERS:
-        result = with_text(result, text[:MAX_RESULT_CHARACTERS] + CUT_MARK)
+    if len(text := text_of(result)) > MAX_REQUEST_CHARACTERS:
+        result = with_text(result, text[:MAX_REQUEST_CHARACTERS] + CUT_MARK)
     return sendable(result)
 
 

@@ -1,28 +1,25 @@
 """An agent's tools, and running the model's calls to them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from pydantic import ValidationError
 
 from coldagent.config.keys import suggest
 from coldagent.errors import ConfigError
-from coldagent.flow import Flow, call, either, parallel, resolved
-from coldagent.messages import calls_of, text_of
+from coldagent.flow import Flow, call, either, resolved
 from coldagent.request import Caller
-from coldagent.response import ToolExecution
 from coldagent.tools.collect import Collection
 from coldagent.tools.entry import Entry
 from coldagent.tools.results import explain, failure, presentable
 
 
 class Toolbox:
-    def __init__(self, collection: Collection, approve: Callable[..., Any] | None) -> None:
+    def __init__(self, collection: Collection) -> None:
         self._collection = collection
-        self._approve = approve
         self._unlisted = bool(collection.mcp_clients)
         self._enter(collection.tools)
 
@@ -42,37 +39,41 @@ class Toolbox:
     def description(self) -> str:
         return ", ".join([*self._entries, *["MCP tools (not listed yet)"] * self._unlisted])
 
-    def answer(
-        self, reply: AIMessage, caller: Caller, config: RunnableConfig, log: list[ToolExecution]
-    ) -> Flow[list[ToolMessage]]:
-        """A result for each call in `reply`. `log` gets each finished call, even if interrupted."""
-        calls = calls_of(reply)
-        refusals = []
-        for asked in calls:  # one at a time, as an approval may be a question to a person
-            refusals.append((yield from self._refusal(asked, caller)))
-        finished: dict[int, ToolExecution] = {}
+    @property
+    def tools(self) -> list[BaseTool]:
+        """The app's own, without those of MCP servers."""
+        return self._collection.tools
 
-        def answer_one(index: int) -> Flow[ToolMessage]:
-            asked, refusal, exception = calls[index], refusals[index], None
-            try:
-                result = presentable(
-                    failure(asked, refusal)
-                    if refusal
-                    else (yield from self._run(asked, caller, config))
-                )
-            except Exception as error:
-                text, exception = explain(self._entries[asked["name"]].tool, error), error
-                result = presentable(failure(asked, text))
-            arguments = asked["args"] if isinstance(asked["args"], dict) else {}
-            finished[index] = ToolExecution(
-                asked["name"] or "", arguments, text_of(result), result.status == "error", exception
+    def refusal(
+        self, asked: Mapping[str, Any], caller: Caller, approvers: Sequence[Callable[..., Any]]
+    ) -> Flow[ToolMessage | None]:
+        """What the model is told instead, if this call may not run."""
+        if not (entry := self._entries.get(name := asked["name"])):
+            return failure(
+                asked, f"There is no tool named '{name}'. {suggest(name, self._entries)}"
             )
-            return result
+        if not isinstance(asked["args"], dict):
+            return failure(asked, "The arguments are not a valid JSON object.")
+        for approve in approvers:
+            try:
+                arguments = entry.validated(asked["args"], caller)
+            except ValidationError as invalid:
+                return failure(asked, explain(entry.tool, invalid))
+            if (verdict := (yield from call(approve, name, arguments, caller))) is not True:
+                reason = f": {verdict}" if isinstance(verdict, str) and verdict else "."
+                return failure(asked, f"The app refused this call{reason}")
+        return None
 
+    def run(
+        self, asked: Mapping[str, Any], caller: Caller, config: RunnableConfig
+    ) -> Flow[tuple[ToolMessage, Exception | None]]:
+        """The result for the model, and what the tool raised."""
+        entry = self._entries[asked["name"]]
+        tool_call = {**asked, "args": entry.arguments(asked["args"], caller), "type": "tool_call"}
         try:
-            return (yield from parallel([answer_one(index) for index in range(len(calls))]))
-        finally:
-            log += [finished[index] for index in sorted(finished)]
+            return presentable((yield from _invoke(entry.tool, tool_call, config))), None
+        except Exception as error:
+            return failure(asked, explain(entry.tool, error)), error
 
     def _enter(self, tools: list[BaseTool]) -> None:
         entries: dict[str, Entry] = {}
@@ -82,28 +83,11 @@ class Toolbox:
             entries[tool.name] = Entry(tool)
         self._entries, self.schemas = entries, [entry.schema for entry in entries.values()]
 
-    def _refusal(self, asked: Mapping[str, Any], caller: Caller) -> Flow[str | None]:
-        if not (entry := self._entries.get(name := asked["name"])):
-            return f"There is no tool named '{name}'. {suggest(name, self._entries)}"
-        if not isinstance(asked["args"], dict):
-            return "The arguments are not a valid JSON object."
-        if not self._approve:
-            return None
-        try:
-            arguments = entry.validated(asked["args"], caller)
-        except ValidationError as invalid:
-            return explain(entry.tool, invalid)
-        if (verdict := (yield from call(self._approve, name, arguments, caller))) is True:
-            return None
-        reason = f": {verdict}" if isinstance(verdict, str) and verdict else "."
-        return f"The app refused this call{reason}"
 
-    def _run(self, asked: Mapping[str, Any], caller: Caller, config: RunnableConfig) -> Flow[Any]:
-        entry = self._entries[asked["name"]]
-        tool, arguments = entry.tool, entry.arguments(asked["args"], caller)
-        tool_call: Any = {**asked, "args": arguments, "type": "tool_call"}
-        if getattr(tool, "func", True) is None:
-            return resolved(tool.ainvoke(tool_call, config))
-        if getattr(tool, "coroutine", True) is None:
-            return call(tool.invoke, tool_call, config)
-        return either(tool.invoke, tool.ainvoke, tool_call, config)
+def _invoke(tool: BaseTool, tool_call: Any, config: RunnableConfig) -> Flow[Any]:
+    if getattr(tool, "func", True) is None:
+        return resolved(tool.ainvoke(tool_call, config))
+    # LangChain would run a sync tool in a pool whose threads keep the process from exiting.
+    if getattr(tool, "coroutine", True) is None or type(tool)._arun is BaseTool._arun:
+        return call(tool.invoke, tool_call, config)
+    return either(tool.invoke, tool.ainvoke, tool_call, config)

@@ -1,4 +1,4 @@
-"""One call to the chat model, streamed or not."""
+"""Calls to the chat model, streamed or not."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,27 +9,64 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, mess
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from coldagent.errors import EmptyReplyError
-from coldagent.flow import Flow, Step, as_async, either
-from coldagent.messages import finish_reason, text_of
+from coldagent.errors import ConfigError, EmptyReplyError
+from coldagent.events import Event, TextEvent
+from coldagent.flow import Emitting, Step, as_async, either
+from coldagent.memory.budget import Prompt
+from coldagent.messages import finish_reason, sendable, text_of, with_call_ids
+from coldagent.providers.dialect import Dialect
+from coldagent.turn.schema import Schema
 
-Model = Runnable[Any, AIMessage]
-
-
-def ask(
-    model: Model, messages: list[BaseMessage], config: RunnableConfig, arguments: dict[str, Any]
-) -> Flow[AIMessage]:
-    forms = partial(model.invoke, **arguments), partial(model.ainvoke, **arguments)
-    return either(*forms, messages, config)
+Emit = Callable[[Event], Emitting[Event, None]]
 
 
-def ask_streaming(
-    model: Model,
+class Model:
+    """A LangChain chat model, with the agent's tools bound to it."""
+
+    def __init__(self, runnable: Runnable[Any, AIMessage]) -> None:
+        self.dialect = Dialect(runnable)
+        self._plain = self._bound = runnable
+        self._tools: list[dict[str, Any]] = []
+
+    def offer(self, tools: list[dict[str, Any]]) -> None:
+        if tools is not self._tools:
+            plain: Any = self._plain
+            try:
+                self._bound = plain.bind_tools(tools) if tools else plain
+            except (AttributeError, NotImplementedError):
+                raise ConfigError(f"tools: {self.dialect.model_name} cannot call tools.") from None
+            self._tools = tools
+
+    def ask(
+        self,
+        prompt: Prompt,
+        config: RunnableConfig,
+        *,
+        schema: Schema | None,
+        caches: bool,
+        emit: Emit | None,
+    ) -> Emitting[Event, AIMessage]:
+        """With `emit`, the reply is streamed to it."""
+        model, messages, arguments = self._bound, prompt.messages, dict[str, Any]()
+        if caches:
+            messages, arguments = self.dialect.cached(messages, prompt.stable)
+        if schema:
+            arguments |= self.dialect.format_arguments(schema.response_format, bool(self._tools))
+        if emit:
+            reply = yield from _streamed(model, messages, config, arguments, emit)
+        else:
+            forms = partial(model.invoke, **arguments), partial(model.ainvoke, **arguments)
+            reply = yield from either(*forms, messages, config)
+        return with_call_ids(sendable(reply))
+
+
+def _streamed(
+    model: Runnable[Any, AIMessage],
     messages: list[BaseMessage],
     config: RunnableConfig,
     arguments: dict[str, Any],
-    emit: Callable[[str], Flow[None]],
-) -> Flow[AIMessage]:
+    emit: Emit,
+) -> Emitting[Event, AIMessage]:
     forms = partial(model.stream, **arguments), as_async(partial(model.astream, **arguments))
     source = yield from either(*forms, messages, config)
     next_chunk = Step(next, anext, (source, None))
@@ -38,7 +75,7 @@ def ask_streaming(
         while (chunk := (yield next_chunk)) is not None:
             chunks.append(chunk)
             if text := text_of(chunk):
-                yield from emit(text)
+                yield from emit(TextEvent(text))
     except GeneratorExit:  # a flow that is being collected can do no I/O
         raise
     except BaseException:

@@ -1,6 +1,6 @@
 """The turn as a LangChain runnable."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing
 from typing import Any
 
@@ -9,18 +9,19 @@ from langchain_core.runnables import Runnable, RunnableConfig
 
 from coldagent import flow
 from coldagent.errors import RequestError
-from coldagent.memory.conversation import Conversation
+from coldagent.events import Output, TextEvent
 from coldagent.request import RequestLike, parse_request
 from coldagent.response import ChatResponse
-from coldagent.turn.engine import RunningTurn
-from coldagent.turn.parts import Parts
+from coldagent.turn.assistant import Assistant
+from coldagent.turn.engine import Engine
 
 
 class TurnRunnable(Runnable[RequestLike, AIMessage]):
-    def __init__(self, parts: Parts, locate: Callable[[RunnableConfig | None], Conversation]):
-        self.name = parts.name
-        self._parts = parts
-        self._locate = locate
+    """Takes its history from the config, where `TurnWithHistory` puts it."""
+
+    def __init__(self, assistant: Assistant) -> None:
+        self.name = assistant.name
+        self.assistant = assistant
 
     def invoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
@@ -36,7 +37,7 @@ class TurnRunnable(Runnable[RequestLike, AIMessage]):
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessageChunk]:
         with closing(flow.stream(self._start(input, config, kwargs, streaming=True))) as pieces:
-            yield from map(_chunk, pieces)
+            yield from filter(None, map(_chunk, pieces))
 
     async def astream(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
@@ -44,27 +45,30 @@ class TurnRunnable(Runnable[RequestLike, AIMessage]):
         turn = self._start(input, config, kwargs, streaming=True)
         async with aclosing(flow.astream(turn)) as pieces:
             async for piece in pieces:
-                yield _chunk(piece)
+                if chunk := _chunk(piece):
+                    yield chunk
 
     def _start(
         self,
         request: RequestLike,
-        config: RunnableConfig | None,
+        config: Any,
         kwargs: dict[str, Any],
         streaming: bool,
-    ) -> flow.Flow[ChatResponse]:
+    ) -> flow.Emitting[Output, ChatResponse]:
         if name := next(iter(kwargs), None):
             raise RequestError(
                 f"An agent takes no '{name}' argument. Set model keys on its ChatModel, and pass "
                 "the user as config={'configurable': {'session_id': ...}}."
             )
-        turn = RunningTurn(self._parts, self._locate(config), parse_request(request))
-        return turn.run(config, streaming=streaming)
+        history = config["configurable"]["message_history"]
+        return Engine(self.assistant, history, parse_request(request)).run(
+            config, streaming=streaming
+        )
 
 
-def _chunk(piece: str | ChatResponse) -> AIMessageChunk:
-    if isinstance(piece, str):
-        return AIMessageChunk(content=piece)
+def _chunk(piece: Output) -> AIMessageChunk | None:
+    if not isinstance(piece, ChatResponse):
+        return AIMessageChunk(content=piece.text) if isinstance(piece, TextEvent) else None
     return AIMessageChunk(
         content="",
         id=piece.raw.id,

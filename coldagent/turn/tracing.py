@@ -11,9 +11,10 @@ from langchain_core.runnables.config import (
     var_child_runnable_config,
 )
 
-from coldagent.flow import Flow, as_async, either, resolved, with_variable
+from coldagent.flow import Emitting, as_async, either, resolved, with_variable
 from coldagent.response import ChatResponse
 
+E = TypeVar("E")
 T = TypeVar("T")
 
 _async_manager = as_async(get_async_callback_manager_for_config)
@@ -23,8 +24,8 @@ def traced(
     name: str,
     inputs: object,
     config: RunnableConfig | None,
-    start: Callable[[RunnableConfig], Flow[ChatResponse]],
-) -> Flow[ChatResponse]:
+    start: Callable[[RunnableConfig], Emitting[E, ChatResponse]],
+) -> Emitting[E, ChatResponse]:
     config = ensure_config(config)
     # A chain that a tool runs must not find this turn's history in its config.
     config["configurable"].pop("message_history", None)
@@ -43,7 +44,9 @@ def traced(
     return response
 
 
-def unstreamed(config: RunnableConfig, start: Callable[[RunnableConfig], Flow[T]]) -> Flow[T]:
+def unstreamed(
+    config: RunnableConfig, start: Callable[[RunnableConfig], Emitting[E, T]]
+) -> Emitting[E, T]:
     """Make calls whose text must not reach `astream_events` or a graph's message stream."""
     if not isinstance(callbacks := config.get("callbacks"), BaseCallbackManager):
         return start(config)
@@ -54,6 +57,8 @@ def unstreamed(config: RunnableConfig, start: Callable[[RunnableConfig], Flow[T]
     return _under({**config, "callbacks": quiet}, start)
 
 
-def _under(config: RunnableConfig, start: Callable[[RunnableConfig], Flow[T]]) -> Flow[T]:
+def _under(
+    config: RunnableConfig, start: Callable[[RunnableConfig], Emitting[E, T]]
+) -> Emitting[E, T]:
     # A bound model merges in the ambient config, so passing this one is not enough.
     return with_variable(var_child_runnable_config, config, start(config))

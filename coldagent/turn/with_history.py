@@ -1,7 +1,7 @@
 """The turn behind LangChain's `RunnableWithMessageHistory`. The one importer of that class."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import ConfigurableFieldSpec, RunnableConfig
@@ -11,7 +11,9 @@ from langchain_core.runnables.history import RunnableWithMessageHistory
 
 from coldagent.errors import RequestError
 from coldagent.memory.history import History
-from coldagent.turn.parts import Parts
+from coldagent.request import Id, RequestLike, UserId, parse_request
+from coldagent.turn.assistant import Assistant
+from coldagent.turn.engine import Engine
 from coldagent.turn.runnable import TurnRunnable
 
 _SPECS = [
@@ -31,18 +33,25 @@ class TurnWithHistory(RunnableWithMessageHistory):
 
     needs_session: bool
 
-    def __init__(self, parts: Parts, history: Callable[..., History], needs_session: bool) -> None:
+    def __init__(
+        self, assistant: Assistant, history: Callable[..., History], needs_session: bool
+    ) -> None:
         def get_session_history(session_id: Any, conversation_id: Any = None) -> History:
             return history(session_id, conversation_id)
 
         # Not the stock constructor, which builds that pipeline and warns of its deprecation.
         RunnableBindingBase.__init__(
             self,
-            bound=TurnRunnable(parts, _conversation_in),
+            bound=TurnRunnable(assistant),
             get_session_history=get_session_history,
             history_factory_config=_SPECS,
             needs_session=needs_session,
         )
+
+    def turn(self, request: RequestLike, user_id: UserId, conversation: Id | None) -> Engine:
+        """The turn that `invoke` takes, for callers who name the user without a config."""
+        history = cast("History", self.get_session_history(user_id, conversation))
+        return Engine(cast("TurnRunnable", self.bound).assistant, history, parse_request(request))
 
     @property
     def OutputType(self) -> Any:
@@ -61,7 +70,3 @@ class TurnWithHistory(RunnableWithMessageHistory):
         ids = given.get("session_id"), given.get("conversation_id")
         given["message_history"] = self.get_session_history(*ids)
         return config
-
-
-def _conversation_in(config: Any) -> Any:
-    return config["configurable"]["message_history"].conversation

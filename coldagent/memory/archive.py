@@ -1,0 +1,86 @@
+"""An agent's part of a store, and whose conversation in it a call uses."""
+
+from typing import Any
+
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import Runnable
+
+from coldagent.config import dotted
+from coldagent.config.context import Context
+from coldagent.config.sections import MemoryKeys
+from coldagent.errors import RequestError
+from coldagent.memory.budget import Budget
+from coldagent.memory.history import History
+from coldagent.memory.keeper import Keeper
+from coldagent.memory.log import Log
+from coldagent.memory.redaction import Redactor
+from coldagent.memory.summary import Summarizer
+from coldagent.memory.tokens import TokenCounter
+from coldagent.request import OMITTED, Caller, UserId, id_text
+from coldagent.stores.codec import Codec
+from coldagent.stores.contract import ANONYMOUS, SHARED, Address, escape
+from coldagent.stores.registry import open_store, release_store
+
+_SWITCHES = ("summarize", "recall", "redact", "encryption_key")
+
+
+class Archive:
+    def __init__(
+        self,
+        keys: MemoryKeys | None,
+        agent_name: str | None,
+        model_name: str,
+        summary_model: Runnable[Any, AIMessage],
+        context: Context,
+    ) -> None:
+        self.remembers = keys is not None
+        """Without memory there is no history, but users' personas and preferences still work."""
+        self.keys = keys = keys or MemoryKeys()
+        self._agent = escape(agent_name)
+        custom = dotted.function(keys.token_counter, "chat_memory.token_counter")
+        budget = Budget.of(keys, TokenCounter(model_name, custom))
+        self._codec = Codec(keys.encryption_key)
+        self.redactor = Redactor.of(keys.redact)
+        summarizer = Summarizer(summary_model, budget, self.redactor) if keys.summarize else None
+        self._keeper = Keeper(keys, budget, summarizer)
+        self.store = open_store(keys, context, holder=self)
+        self._history: type[History] = History
+        if self.store.is_redis:
+            from coldagent.memory.redis_history import RedisHistory
+
+            self._history = RedisHistory
+
+    def history(self, user_id: UserId, conversation: object = None) -> History:
+        per_user = self.keys.per_user
+        if user_id is OMITTED and per_user:
+            raise RequestError("per_user is true, so this call needs a user id.")
+        optional = user_id is OMITTED or (
+            user_id is None and (per_user is False or not self.remembers)
+        )
+        caller = Caller(
+            None if optional else id_text(user_id, "user id"),
+            None if conversation is None else id_text(conversation, "conversation"),
+        )
+        user, name = escape(caller.user_id), escape(caller.conversation)
+        if per_user is False:
+            address = Address(self._agent, SHARED, name, member=user)
+        else:
+            address = Address(self._agent, user or ANONYMOUS, name)
+        log = Log(self.store, self._codec, address)
+        return self._history(log, self._keeper, self.redactor, caller, user_id is OMITTED)
+
+    def close(self) -> None:
+        release_store(self.store, holder=self)
+
+    def description(self) -> dict[str, object]:
+        """What is safe to show: no key or password."""
+        if not self.remembers:
+            return {"chat_memory": None}
+        keys = self.keys
+        facts = {
+            "max_tokens" if keys.by_tokens else "max_messages": keys.limit,
+            "store": self.store.label,
+            **{key: getattr(keys, key) for key in ("per_user", "ttl", "evict_to", "keep_messages")},
+            **{key: "on" for key in _SWITCHES if getattr(keys, key)},
+        }
+        return {key: value for key, value in facts.items() if value is not None}

@@ -1,0 +1,342 @@
+"""From what a prompt could hold to what it does hold. Nothing here does I/O or changes a store.
+
+system | summary, history | passages, recalled turns, question | tool steps
+'------ the same from call to call -----'
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from langchain_core.messages import BaseMessage, SystemMessage, trim_messages
+
+from coldagent.config.sections import DEFAULT_MAX_TOKENS
+from coldagent.errors import ConfigError, MessageTooLargeError
+from coldagent.memory import quotes
+from coldagent.memory.measures import Measure, Messages, Tokens, blanked, shortened
+from coldagent.memory.turns import Turn, index_of, without_tool_steps
+from coldagent.memory.words import query_in, terms_of
+from coldagent.messages import (
+    CUT_MARK,
+    calls_of,
+    capped,
+    text_of,
+    well_formed,
+    with_preface,
+    without_media,
+    without_reasoning,
+)
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from langchain_core.documents import Document
+
+    from coldagent.config.sections import MemoryKeys
+    from coldagent.memory.tokens import TokenCounter
+
+DEFAULT_SUMMARY_TOKENS = 500
+_MAX_MISFITS = 20
+_MARK_TOKENS = 16
+
+
+class Material(NamedTuple):
+    """Everything that a prompt could hold."""
+
+    question: Sequence[BaseMessage] = ()
+    turns: Sequence[Turn] = ()
+    persona: str = ""
+    personal: str = ""
+    """The user's own persona and preferences."""
+    summary: str = ""
+    schemas: Sequence[Any] = ()
+    instruction: str = ""
+    passages: Sequence[Document] = ()
+    ranking: Sequence[int] = ()
+    """The indices of the turns that match the question, best first."""
+    steps: Sequence[BaseMessage] = ()
+
+
+class Prompt(NamedTuple):
+    messages: list[BaseMessage]
+    stable: int
+    """How many of `messages` the next turn's prompt will start with."""
+    sources: list[Document]
+    window: Window
+    next_room: int
+    """What the next prompt is likely to leave for history."""
+
+
+class Window(NamedTuple):
+    start: int
+    """The index of its oldest turn."""
+    messages: list[BaseMessage]
+    size: int
+    abridged: frozenset[int]
+
+    def lacks(self, index: int) -> bool:
+        return index < self.start or index in self.abridged
+
+
+class _WholeTurns(NamedTuple):
+    """Counts part of a turn as all of it, so that `trim_messages` cuts only between turns."""
+
+    lengths: list[int]
+    sizes: list[int]
+
+    def get_num_tokens_from_messages(self, newest: list[BaseMessage]) -> int:
+        return self.sizes[bisect_left(self.lengths, len(newest))]
+
+
+@dataclass(frozen=True)
+class Budget:
+    measure: Measure
+    limit: int
+    counter: TokenCounter
+    evict_to: int | None = None
+    recall_tokens: int = 0
+    summary_tokens: int = 0
+
+    @classmethod
+    def of(cls, keys: MemoryKeys, counter: TokenCounter) -> Budget:
+        measure = Tokens(counter) if keys.by_tokens else Messages()
+        budget = cls(measure, keys.limit, counter, keys.evict_to)
+        tokens, recall, summary = budget.max_tokens or DEFAULT_MAX_TOKENS, 0, 0
+        if keys.recall:
+            recall = max(1, int(keys.recall.share * tokens))
+            if keys.evict_to:  # the history needs room to grow between cuts
+                gap = max(keys.limit // 8, (keys.limit - keys.evict_to) // 2)
+                recall = min(recall, measure.tokens_in(gap))
+        if keys.summarize:
+            summary = keys.summarize.max_tokens or max(16, min(DEFAULT_SUMMARY_TOKENS, tokens // 8))
+            if summary > max(16, measure.tokens_in(keys.limit // 2)):
+                raise ConfigError("chat_memory.summarize.max_tokens: at most half of max_tokens.")
+        return replace(budget, recall_tokens=recall, summary_tokens=summary)
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.measure.of_tokens(self.limit) or None
+
+    def prompt(self, material: Material) -> Prompt:
+        measure, summary = self.measure, quotes.summary_note(material.summary)
+        asked = measure.cost(material.question) + measure.of_text(material.instruction)
+        system, room = self._system(material, self.limit - asked)
+        reserved = measure.of_text(summary) + measure.of_tokens(self.recall_tokens)
+        next_room = room + asked - reserved - min(asked, self.limit // 16)
+        sources = self._passages(material.passages, room // 2)
+        notes = quotes.passages_note(source.page_content for source in sources)
+        room -= measure.of_text(notes)
+        steps = self._steps(material.steps, room)
+        # The steps come first, then the summary, recalled turns and the history.
+        spare = room - measure.cost(steps)
+        summary = summary if measure.of_text(summary) <= spare else ""
+        room, spare = room - measure.of_text(summary), spare - measure.of_text(summary)
+        recalled = self._recalled(material, room, next_room)
+        recalled = recalled if measure.of_text(recalled) <= spare else ""
+        held = measure.of_tokens(self.recall_tokens if self.evict_to else 0)
+        held = max(measure.of_text(recalled), min(held, spare - self._latest(material, spare)))
+        window = self._window(material.turns, spare - held, next_room)
+        notes = material.instruction + notes + recalled
+        talk = [*window.messages, *material.question]
+        if talk:
+            talk[-1] = with_preface(talk[-1], notes)
+            talk[0] = with_preface(talk[0], summary)
+        messages = system + talk + steps
+        stable = len(messages) - (len(steps) + 1 if notes else 0)
+        return Prompt(messages, stable, sources, window, next_room)
+
+    def smaller(self, material: Material, refused: Prompt, too_long: bool) -> Iterator[Prompt]:
+        """Ever less of a prompt that the provider refused."""
+        turns = material.turns[refused.window.start :]
+        steps = [without_reasoning(step) for step in material.steps]
+        material = material._replace(turns=turns, steps=steps, ranking=())
+        if not too_long:  # such as a picture whose URL has expired
+            turns = [Turn(turn.id, list(map(without_media, turn.sent))) for turn in turns]
+            material = material._replace(turns=turns, steps=list(map(without_media, steps)))
+            yield self.prompt(material)
+        results = _cuttable(steps)
+        least = material._replace(turns=(), summary="", passages=(), steps=blanked(steps, results))
+        floor = self.tokens(least, self.prompt(least)) + _MARK_TOKENS * (2 + len(results))
+        rest = self.tokens(material, refused) - floor
+        for share in (1 / 2, 1 / 4, 1 / 16, 1 / 64, 0) if too_long else (1 / 2, 0):
+            limit = floor + max(0, int(share * rest))
+            yield Budget(Tokens(self.counter), limit, self.counter).prompt(material)
+
+    def tokens(self, material: Material, prompt: Prompt) -> int:
+        tokens = Tokens(self.counter)
+        return tokens.of_schemas(material.schemas) + tokens.cost(prompt.messages)
+
+    def is_filled_by(self, turns: Sequence[Turn]) -> bool:
+        """Whether no older turn could get into a window."""
+        return self._newest(turns, self.limit, 0)[1].sizes[-1] >= self.limit
+
+    def next_start(self, turns: Sequence[Turn], prompt: Prompt) -> int:
+        """With `evict_to`: where the next window begins, now that `turns` end with a new one."""
+        start = self._resumed(turns[:-1]) if self.summary_tokens else prompt.window.start
+        window = self._select(turns, prompt.next_room, start, self._cut_size(prompt.next_room))
+        return min(window.start, len(turns) - 1)
+
+    def summary_batches(self, turns: Sequence[Turn]) -> Iterator[list[str]]:
+        """Quotes of the turns, in groups that one call to the summary's model can read."""
+        room = max(1000, (self.max_tokens or DEFAULT_MAX_TOKENS) * 3 // 4)
+        batch, size = list[str](), 0
+        for turn in turns:
+            if (tokens := self.counter.text(quote := quotes.quote(turn))) > room:
+                tokens = self.counter.text(quote := self._excerpt(turn, room))
+            if batch and size + tokens > room:
+                yield batch
+                batch, size = [], 0
+            batch.append(quote)
+            size += tokens
+        if batch:
+            yield batch
+
+    def _system(self, material: Material, room: int) -> tuple[list[BaseMessage], int]:
+        """The system message, if any, and the room left. Only the user's part is ever cut."""
+        measure, persona, personal = self.measure, material.persona, material.personal
+        room -= measure.of_schemas(material.schemas)
+        if personal and self.max_tokens:
+            spare = room - measure.cost([SystemMessage(persona)]) - 2
+            personal = self.counter.cut(personal, max(spare // 2, spare - self.limit // 4))
+            personal = "" if personal == CUT_MARK else personal
+        text = "\n\n".join(filter(None, (persona, personal)))
+        system: list[BaseMessage] = [SystemMessage(text)] if text else []
+        return system, self._checked(room - measure.cost(system))
+
+    def _steps(self, steps: Sequence[BaseMessage], room: int) -> list[BaseMessage]:
+        fitted = [capped(step) for step in steps]
+        if self.measure.cost(fitted) > room:
+            fitted = shortened(fitted, _cuttable(fitted), room, self.counter)
+            self._checked(room - self.measure.cost(fitted))
+        return fitted
+
+    def _checked(self, room: int) -> int:
+        if room < 0:
+            raise MessageTooLargeError(
+                f"With the system message and any tools, this turn needs {self.limit - room:,} "
+                f"tokens, and max_tokens is {self.limit:,}. Shorten it or raise "
+                "chat_memory.max_tokens."
+            )
+        return room
+
+    def _passages(self, documents: Sequence[Document], room: int) -> list[Document]:
+        """The passages that fit, in the retriever's order; failing any, the start of the first."""
+        kept, left = [], room
+        for document in documents:
+            if (
+                cost := self.measure.of_text(quotes.passages_note([document.page_content]))
+            ) <= left:
+                kept.append(document)
+                left -= cost
+        if kept or not documents:
+            return kept
+        text, left = well_formed(documents[0].page_content), room
+        while (text := self.counter.cut(text, left := left - _MARK_TOKENS)) != CUT_MARK:
+            if (over := self.measure.of_text(quotes.passages_note([text])) - room) <= 0:
+                return [documents[0].model_copy(update={"page_content": text})]
+            left -= over
+        return []
+
+    def _recalled(self, material: Material, room: int, next_room: int) -> str:
+        """The best-ranked turns that the window lacks. The latest turn comes before any."""
+        if not material.ranking:
+            return ""
+        measure, counter, turns = self.measure, self.counter, material.turns
+        tokens = min(self.recall_tokens, measure.tokens_in(room - self._latest(material, room))) - 1
+        window = self._window(turns, room - measure.of_tokens(tokens + 1), next_room)
+        terms = terms_of(query_in(text_of(material.question[-1])))
+        found: dict[int, str] = {}
+        whole = left = tokens - counter.text(quotes.recalled_note(["\n"]))
+        misfits = 0
+        for index in filter(window.lacks, material.ranking):
+            turn = turns[index]
+            # A turn that could never fit gets half, so that it does not crowd out every other.
+            fits = Tokens(counter).size(turn) <= whole
+            quote = quotes.quote(turn) if fits else self._excerpt(turn, whole // 2)
+            if (cost := counter.text(quote)) <= left:
+                found[index] = quote if fits else self._excerpt(turn, whole // 2, terms)
+                left -= cost
+            elif (misfits := misfits + 1) == _MAX_MISFITS:
+                break
+        while counter.text(
+            note := quotes.recalled_note(map(found.__getitem__, sorted(found)))
+        ) > max(0, tokens):
+            found.popitem()
+        if self.evict_to:
+            return note
+        window = self._window(turns, room - measure.of_text(note), next_room)  # it takes the rest
+        return quotes.recalled_note(found[index] for index in sorted(found) if window.lacks(index))
+
+    def _excerpt(self, turn: Turn, tokens: int, terms: Sequence[str] = ()) -> str:
+        """How its question and answer begin, and in each the passage that best matches `terms`."""
+        counter, lines = self.counter, quotes.lines_of(without_tool_steps(turn.messages))
+        key = counter.identity, tokens
+        parts = list(turn.memo("beginnings", key, lambda: counter.cut_evenly(lines, tokens)))
+        for at, (line, beginning) in enumerate(zip(lines, parts, strict=True)):
+            quarter = len(beginning) // 4
+            if terms and beginning != line:
+                start = quotes.best_passage(line, quarter, terms) - quarter // 2
+                if start >= quarter + quarter // 2:  # or it is there already
+                    text = f"{line[:quarter]}{CUT_MARK}\n{line[start : start + 8 * quarter]}"
+                    parts[at] = counter.cut(text, counter.text(beginning))
+        return quotes.as_quote(parts)
+
+    def _latest(self, material: Material, room: int) -> int:
+        return self._select(material.turns[-1:], room).size if self.recall_tokens else 0
+
+    def _window(self, turns: Sequence[Turn], room: int, next_room: int) -> Window:
+        # With a summary, the deep cut waits for the write, which folds in what it evicts.
+        cut_to = None if self.summary_tokens else self._cut_size(next_room)
+        return self._select(turns, room, self._resumed(turns), cut_to)
+
+    def _resumed(self, turns: Sequence[Turn]) -> int:
+        """Where the window began when the last turn was stored, on whichever node."""
+        if self.evict_to and turns and (oldest := turns[-1].window_from):
+            return max(0, index_of(oldest, turns))
+        return 0
+
+    def _cut_size(self, room: int) -> int | None:
+        """`evict_to`, or less if the rest of the prompt leaves history little `room` above it."""
+        if not self.evict_to:
+            return None
+        half_gap_below = room - (self.limit - self.evict_to) // 2
+        return min(self.evict_to, max(half_gap_below, room * self.evict_to // self.limit))
+
+    def _select(
+        self, turns: Sequence[Turn], room: int, start: int = 0, cut_to: int | None = None
+    ) -> Window:
+        """The newest of `turns[start:]` that fit in `room`; if not all do, in `cut_to`."""
+        newest, totals = self._newest(turns, room, start)
+        if cut_to is not None and totals.sizes[-1] > room and newest:
+            room = min(room, max(cut_to, totals.sizes[1]))
+        candidates = [message for turn in reversed(newest) for message in turn.sent]
+        messages = trim_messages(candidates, max_tokens=room, token_counter=totals)  # type: ignore[call-overload]
+        kept = len(newest) if messages == candidates else bisect_left(totals.lengths, len(messages))
+        indices = range(len(turns) - 1, len(turns) - 1 - kept, -1)
+        abridged = (at for at, turn in zip(indices, newest, strict=False) if turn is not turns[at])
+        return Window(len(turns) - kept, messages, totals.sizes[kept], frozenset(abridged))
+
+    def _newest(
+        self, turns: Sequence[Turn], room: int, start: int
+    ) -> tuple[list[Turn], _WholeTurns]:
+        """Newest first, as they would be sent, up to the first that does not fit."""
+        size_of, half = self.measure.size, max(2, self.limit // 2)
+        newest, lengths, sizes, most = [], [0], [0], room
+        for at in range(len(turns) - 1, start - 1, -1):
+            if (size := size_of(turn := turns[at])) > most:
+                smaller = self.measure.abridged(turn, min(half, most))
+                size, turn = min((size, turn), (size_of(smaller), smaller), key=lambda t: t[0])
+            newest.append(turn)
+            lengths.append(lengths[-1] + len(turn.sent))
+            sizes.append(sizes[-1] + size)
+            if sizes[-1] > room:
+                break
+            most = half
+        return newest, _WholeTurns(lengths, sizes)
+
+
+def _cuttable(steps: Sequence[BaseMessage]) -> list[int]:
+    """Tool results and rejected replies."""
+    return [at for at, step in enumerate(steps) if step.type != "human" and not calls_of(step)]

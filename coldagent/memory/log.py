@@ -1,0 +1,180 @@
+"""One conversation in its store, read through the process's one cache."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from coldagent.errors import StoreError
+from coldagent.flow import Flow
+from coldagent.memory.cache import Cache
+from coldagent.memory.note import Note
+from coldagent.memory.profile import Profile
+from coldagent.memory.records import decode_turns, encode_turn
+from coldagent.memory.turns import Turn, extended
+from coldagent.stores.codec import Codec, new_id, unreadable
+from coldagent.stores.contract import EVERYTHING, Address, Cursor, Page, Store, Write, opens_turn
+
+CACHE_BYTES = 200_000_000
+_BYTES_PER_MESSAGE_OBJECT = 1500
+_CONTENTION_SECONDS = 30
+
+
+@dataclass
+class IndexSlot:
+    """Where recall keeps its index of a cached conversation."""
+
+    index: Any = None
+    size: int = 0
+
+
+class Tail(NamedTuple):
+    """A conversation's newest turns, as they were at one moment."""
+
+    turns: list[Turn]
+    note: Note
+    profile: Profile
+    cursor: Cursor
+    first: int
+    """The position of the oldest record in the store."""
+    search: IndexSlot
+
+    @property
+    def start(self) -> int:
+        return self.turns[0].start if self.turns else self.cursor.end
+
+
+class _Cached(NamedTuple):
+    tail: Tail
+    key_fingerprint: bytes
+    stored_bytes: int
+
+
+_cache = Cache[_Cached](CACHE_BYTES)
+
+
+class Log:
+    def __init__(self, store: Store, codec: Codec, address: Address) -> None:
+        self.store, self.address, self._codec = store, address, codec
+        self._place = address.chat
+        self._cache_key = (id(store), address.agent, address.user), address.conversation
+
+    def tail(self, limit: int, suffices: Callable[[Tail], bool]) -> Flow[Tail]:
+        """Enough of the log, starting with a read of at most `limit` records that are new."""
+        cached = _cache.get(*self._cache_key)
+        if cached and cached.key_fingerprint != self._codec.fingerprint:
+            cached = None
+        since = cached.tail.cursor.end if cached else 0
+        while True:
+            page = yield from self.store.read(self.address, limit, since)
+            tail, size = self._advanced(cached, page)
+            if tail.start == tail.first or suffices(tail):
+                break
+            limit, since = limit if since else min(8 * limit, EVERYTHING), 0
+        if tail.cursor.end - tail.start > 2 * limit and not tail.search.index:
+            shorter = tail._replace(turns=tail.turns[len(tail.turns) // 2 :])
+            if suffices(shorter):
+                tail, size = shorter, _bytes(shorter.turns)
+        if tail.cursor.newest.startswith(b'{"v":'):  # LangChain's own records have no unique mark
+            held = 3 * size + _BYTES_PER_MESSAGE_OBJECT * (1 + tail.cursor.end - tail.start)
+            entry = _Cached(tail, self._codec.fingerprint, size)
+            _cache.put(*self._cache_key, entry, held + tail.search.size + len(page.note))
+        else:
+            _cache.drop(*self._cache_key)
+        return tail
+
+    def whole(self) -> Flow[Tail]:
+        """Everything that is kept, decoded afresh so that the caller may change it."""
+        return self._advanced(None, (yield from self.store.read(self.address, EVERYTHING)))[0]
+
+    def change(
+        self, tail: Tail, plan: Callable[[Tail], Write | None], reread: Callable[[], Flow[Tail]]
+    ) -> Flow[bool]:
+        """Plan a write until the store takes it. False if there is nothing to write."""
+        deadline = time.monotonic() + _CONTENTION_SECONDS
+        while write := plan(tail):
+            if (yield from self.store.write(self.address, write)):
+                return True
+            if time.monotonic() > deadline:
+                raise StoreError(f"{self.store.label} is too busy with this conversation.")
+            tail = yield from reread()
+        return False
+
+    def clear(self) -> Flow[None]:
+        yield from self.store.clear(self.address)
+        _cache.drop(*self._cache_key)
+
+    def drop_cached_user(self) -> None:
+        _cache.drop(self._cache_key[0])
+
+    def was_erased_since(self, cursor: Cursor) -> Flow[bool]:
+        return (yield from self.store.read(self.address, 0)).cursor.was_erased_since(cursor)
+
+    def profile(self) -> Flow[Profile]:
+        return self._profile((yield from self.store.read(self.address, 0)))
+
+    def change_profile(self, change: Callable[[Profile], Profile]) -> Flow[None]:
+        while True:  # a failed swap means that another writer's succeeded
+            page = yield from self.store.read(self.address, 0)
+            profile = change(self._profile(page))
+            record = (
+                self._document(profile._asdict(), self.address.profile) if any(profile) else b""
+            )
+            if (yield from self.store.swap_profile(self.address, page.profile, record)):
+                return
+
+    def encoded(self, turns: Sequence[Turn]) -> list[bytes]:
+        return [record for turn in turns for record in encode_turn(turn, self._codec, self._place)]
+
+    def encoded_note(self, note: Note) -> bytes:
+        return self._document(note.to_json(), self.address.note) if any(note) else b""
+
+    def _advanced(self, cached: _Cached | None, page: Page) -> tuple[Tail, int]:
+        """The cached tail after this page, and its stored size."""
+        cursor, known = page.cursor, cached.tail if cached else None
+        note = known.note if known and known.cursor.note == cursor.note else self._note(page)
+        new, older, size = decode_turns(page, self._codec, self._place), list[Turn](), 0
+        follows = known and (page.start, page.anchor) == known.cursor[:2]
+        is_valid = known and page.start > page.first and known.note.revision == note.revision
+        if page.start > page.first and not (follows and is_valid):
+            new = new if not new or opens_turn(page.records[0]) else new[1:]
+        if cached and known and is_valid:
+            oldest, newest = _index_at(page.first, known.turns), len(known.turns)
+            if not follows:  # after an undo, the page may still begin with a turn that is known
+                newest = _index_at(new[0].start, known.turns) if new else newest
+                same = [(t.id, t.start) for t in (*known.turns[newest : newest + 1], *new[:1])]
+                newest = newest if len(same) == 2 and same[0] == same[1] else oldest
+            older = known.turns[oldest:newest]
+            size = cached.stored_bytes - _bytes(known.turns[:oldest] + known.turns[newest:])
+        search = known.search if known else IndexSlot()
+        tail = Tail(extended(older, new), note, self._profile(page), cursor, page.first, search)
+        return tail, size + _bytes(new)
+
+    def _document(self, fields: dict[str, Any], place: str) -> bytes:
+        return self._codec.encode("note", new_id(), fields, place)
+
+    def _note(self, page: Page) -> Note:
+        if not page.note:
+            return Note()
+        try:
+            return Note.from_json(self._codec.decode(page.note, self.address.note))
+        except (KeyError, TypeError, ValueError):
+            raise unreadable() from None
+
+    def _profile(self, page: Page) -> Profile:
+        if not page.profile:
+            return Profile()
+        fields = self._codec.decode(page.profile, self.address.profile)
+        if not fields.keys() >= set(Profile._fields):
+            raise unreadable()
+        return Profile(fields["persona"], fields["preferences"])
+
+
+def _index_at(position: int, turns: list[Turn]) -> int:
+    return bisect_left(turns, position, key=attrgetter("start"))
+
+
+def _bytes(turns: list[Turn]) -> int:
+    return sum(turn.stored_bytes for turn in turns)

@@ -1,0 +1,130 @@
+"""The two ways to measure a prompt, and how each makes a turn smaller."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+
+from coldagent.memory.tokens import TokenCounter, as_json
+from coldagent.memory.turns import NO_ANSWER, Turn, without_tool_steps
+from coldagent.messages import CUT_MARK, calls_of, text_of, with_preface, with_text, without_media
+from coldagent.stores.contract import EVERYTHING
+
+_LEAST_RESULT_TOKENS = 24
+_BRIEF_RESULT_CHARACTERS = 300
+
+
+class Measure(ABC):
+    """What it does not measure is free: by default, everything but the history."""
+
+    @abstractmethod
+    def size(self, turn: Turn) -> int: ...
+
+    @abstractmethod
+    def abridged(self, turn: Turn, room: int) -> Turn:
+        """The turn with a visible mark, in `room` unless nothing of it would be left."""
+
+    def cost(self, messages: Sequence[BaseMessage]) -> int:
+        return 0
+
+    def of_text(self, text: str) -> int:
+        return 0
+
+    def of_schemas(self, schemas: Sequence[Any]) -> int:
+        return 0
+
+    def of_tokens(self, tokens: int) -> int:
+        return 0
+
+    def tokens_in(self, room: int) -> int:
+        return EVERYTHING
+
+
+class Messages(Measure):
+    def size(self, turn: Turn) -> int:
+        return len(turn.sent)
+
+    def abridged(self, turn: Turn, room: int) -> Turn:
+        return brief(turn)
+
+
+class Tokens(Measure):
+    def __init__(self, counter: TokenCounter) -> None:
+        self._counter = counter
+
+    def size(self, turn: Turn) -> int:
+        known = turn.derived.get("tokens")  # `memo` without its calls, as every turn comes here
+        if known and known[0] == self._counter.identity:
+            return known[1]  # type: ignore[no-any-return]
+        return turn.memo("tokens", self._counter.identity, lambda: self.cost(turn.sent))
+
+    def abridged(self, turn: Turn, room: int) -> Turn:
+        key = self._counter.identity, room
+        return turn.memo("abridged", key, lambda: Turn(turn.id, self._within(turn, room)))
+
+    def cost(self, messages: Sequence[BaseMessage]) -> int:
+        return self._counter.messages(messages)
+
+    def of_text(self, text: str) -> int:
+        # One spare token, since text can be split differently where two pieces meet.
+        return self._counter.text(text) + 1 if text else 0
+
+    def of_schemas(self, schemas: Sequence[Any]) -> int:
+        return self._counter.per_prompt + self._counter.text(as_json(schemas) if schemas else "")
+
+    def of_tokens(self, tokens: int) -> int:
+        return tokens
+
+    def tokens_in(self, room: int) -> int:
+        return room
+
+    def _within(self, turn: Turn, room: int) -> list[BaseMessage]:
+        """Tool results give way, then the tool steps, then pictures and the middle of the text."""
+        results = [at for at, message in enumerate(turn.sent) if message.type == "tool"]
+        spare = room - _LEAST_RESULT_TOKENS * len(results)
+        if results and self.cost(blanked(turn.sent, results)) <= spare:
+            return shortened(turn.sent, results, room, self._counter)
+        talk = brief(turn).sent
+        everything = range(len(talk))
+        if self.cost(blanked(talk, everything)) > room - _LEAST_RESULT_TOKENS * len(talk):
+            talk = [without_media(message) for message in talk]
+        return shortened(talk, everything, room, self._counter, keep_end=True)
+
+
+def blanked(messages: Sequence[BaseMessage], indices: Sequence[int]) -> list[BaseMessage]:
+    chosen = set(indices)
+    return [with_text(m, "") if at in chosen else m for at, m in enumerate(messages)]
+
+
+def shortened(
+    messages: Sequence[BaseMessage],
+    indices: Sequence[int],
+    tokens: int,
+    counter: TokenCounter,
+    keep_end: bool = False,
+) -> list[BaseMessage]:
+    """The messages, with the longest texts of those at `indices` cut so that all fit."""
+    texts = [text_of(messages[at]) for at in indices]
+    cut = counter.cut_evenly(texts, tokens - counter.messages(blanked(messages, indices)), keep_end)
+    changed = {at: new for at, old, new in zip(indices, texts, cut, strict=True) if new != old}
+    return [with_text(m, changed[at]) if at in changed else m for at, m in enumerate(messages)]
+
+
+def brief(turn: Turn) -> Turn:
+    """Only the question and the answer."""
+    if len(turn.sent) <= 2:
+        return turn
+    return turn.memo("brief", None, lambda: Turn(turn.id, _question_and_answer(turn.sent)))
+
+
+def _question_and_answer(sent: list[BaseMessage]) -> list[BaseMessage]:
+    talk = without_tool_steps(sent)
+    question = next(m for m in reversed(talk) if isinstance(m, HumanMessage))
+    answer = talk[-1] if talk[-1] is not question else AIMessage("")
+    names = {call["id"]: call["name"] or "" for message in sent for call in calls_of(message)}
+    left_out = f" Tools called: {', '.join(dict.fromkeys(names.values()))}." if names else ""
+    if answer is NO_ANSWER:  # the results are then the only sign of what was done
+        results = (text_of(m)[:_BRIEF_RESULT_CHARACTERS] for m in sent if m.type == "tool")
+        left_out += f" Their results began: {as_json(list(results))}"
+    return [question, with_preface(answer, f"{CUT_MARK.strip()}{left_out}\n")]

@@ -1,0 +1,58 @@
+"""How much of a conversation's log stays, and for how long. No prompt has a say in it."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from coldagent.config.sections import MemoryKeys
+from coldagent.memory.measures import Measure
+from coldagent.memory.turns import Turn
+from coldagent.stores.contract import EVERYTHING
+
+RECALLED_FROM = 1000
+_MAX_BULKY = 16
+
+
+class Retention(NamedTuple):
+    """The newest turns stay while they fit in `messages`, or in `tokens`."""
+
+    messages: int = 0
+    tokens: int = 0
+    ttl: float | None = None
+    bulky: tuple[tuple[int, int], ...] = ()
+    """Where each turn over half a window starts, and by how many messages it is over."""
+
+    def stated_by(self, keys: MemoryKeys) -> "Retention":
+        """After a writer with these keys. One that states no limit only ever raises it."""
+        messages, tokens = (0, keys.limit) if keys.by_tokens else (keys.limit, 0)
+        if keys.keep_messages:
+            messages = int(min(keys.keep_messages, EVERYTHING))
+        else:
+            messages = max(messages, self.messages, RECALLED_FROM if keys.recall else 0)
+            tokens = max(tokens, self.tokens)
+        ttl = None if keys.ttl == inf else keys.ttl or self.ttl
+        return Retention(messages, tokens, ttl, self.bulky)
+
+    def counting(self, new: Sequence[Turn], window: int | None, first: int) -> "Retention":
+        """With the `new` turns at the log's end, and those before `first` gone."""
+        half = max(2, (window or self.messages) // 2)
+        bulky = [each for each in self.bulky if first <= each[0] < new[0].start]
+        if 0 < self.messages < EVERYTHING:
+            bulky += [(t.start, len(t.messages) - half) for t in new if len(t.messages) > half]
+        return self._replace(bulky=tuple(bulky[-_MAX_BULKY:]))
+
+    def keep_from(self, turns: Sequence[Turn], tokens: Measure) -> int:
+        """The position before which records may go."""
+        position = turns[-1].end - self.messages
+        for start, excess in reversed(self.bulky):
+            if start >= position - excess:
+                position -= excess
+        oldest = min(self.oldest_in_tokens(turns, tokens), len(turns) - 1)
+        return max(0, min(position, turns[oldest].start))
+
+    def oldest_in_tokens(self, turns: Sequence[Turn], tokens: Measure) -> int:
+        left, half = self.tokens, self.tokens // 2
+        for at in reversed(range(len(turns))):
+            if not left or (left := left - min(tokens.size(turns[at]), half)) < 0:
+                return at + 1
+        return 0

@@ -1,0 +1,63 @@
+"""One conversation's list in Redis. The one importer of langchain-community."""
+
+from math import ceil, inf
+from typing import Any
+
+from coldagent.flow import Flow
+from coldagent.runtime import without_community_warning
+from coldagent.stores import redis_scripts as scripts
+from coldagent.stores.contract import Address, Page, Write
+from coldagent.stores.redis_clients import Clients
+
+with without_community_warning():
+    from langchain_community.chat_message_histories.redis import RedisChatMessageHistory
+
+KEY_PREFIX = "coldagent:"
+
+
+def keys_of(*names: str) -> list[str]:
+    return [KEY_PREFIX + name for name in names]
+
+
+class RedisList(RedisChatMessageHistory):
+    """The stock class's list, read from a cursor and written in one atomic step.
+
+    The stock class, given this `session_id` and `key_prefix`, reads the same messages.
+    """
+
+    def __init__(self, clients: Clients, address: Address) -> None:
+        # Not the stock constructor, which opens a connection each time.
+        self._clients, self._address = clients, address
+        self.session_id, self.key_prefix, self.ttl = address.chat, KEY_PREFIX, None
+
+    @property
+    def redis_client(self) -> Any:  # type: ignore[override]
+        return self._clients.sync()
+
+    def key_list(self, *more: str) -> list[str]:
+        address = self._address
+        return [self.key, *keys_of(address.note, address.key("first", address.conversation), *more)]
+
+    def read(self, limit: int, since: int) -> Flow[Page]:
+        keys = self.key_list(self._address.profile, *self._address.markers)
+        first, start, anchor, records, note, profile, markers = yield from self._clients.run(
+            scripts.READ, keys, limit, since
+        )
+        return Page(first, start, anchor, records[::-1], note, profile, tuple(markers.split(b" ")))
+
+    def write(self, write: Write) -> Flow[list[bytes] | None]:
+        """None if it is refused; otherwise other conversations that may have expired."""
+        address, seen = self._address, write.seen
+        ttl = "" if write.ttl is None else -1 if write.ttl == inf else ceil(write.ttl * 1000)
+        # One argument, since each costs the client time.
+        numbers = f"{seen.end} {'' if write.at is None else write.at} {write.keep_from} {ttl}"
+        state = seen.newest + seen.note + b" ".join(seen.markers)
+        others = yield from self._clients.run(
+            scripts.WRITE,
+            self.key_list(address.directory, *address.markers),
+            b"\n".join([numbers.encode(), write.own, state]),
+            address.conversation,
+            b"=" if write.note is None else write.note,
+            *write.records,
+        )
+        return None if others == 0 else others

@@ -1,0 +1,53 @@
+"""An agent as another agent's tool."""
+
+import re
+from typing import Any, Protocol
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, StructuredTool
+
+from coldagent.errors import ConfigError
+from coldagent.memory.controls import Memory
+from coldagent.request import OMITTED, Id, RequestLike, UserId
+from coldagent.response import ChatResponse
+from coldagent.turn.oversight import oversight_in
+
+
+class Delegate(Protocol):
+    name: str | None
+    memory: Memory
+
+    def chat(
+        self, request: RequestLike, user_id: UserId, *, conversation: Id | None
+    ) -> ChatResponse: ...
+
+    async def achat(
+        self, request: RequestLike, user_id: UserId, *, conversation: Id | None
+    ) -> ChatResponse: ...
+
+
+class DelegationTool(StructuredTool):
+    agent: Any = None
+
+
+def delegation_tool(agent: Delegate, name: str | None, description: str | None) -> BaseTool:
+    if not agent.name:
+        raise ConfigError(
+            "An agent that is used as a tool needs a name, which also keeps its memory apart."
+        )
+
+    def ask(message: str, config: RunnableConfig) -> str:
+        return agent.chat(message, **_ids(config)).message
+
+    async def aask(message: str, config: RunnableConfig) -> str:
+        return (await agent.achat(message, **_ids(config))).message
+
+    name = name or re.sub("[^A-Za-z0-9_-]", "_", agent.name)[:64]
+    description = description or f"Send a message to the {agent.name} assistant and get its reply."
+    return DelegationTool.from_function(ask, aask, name, description, agent=agent)
+
+
+def _ids(config: RunnableConfig) -> dict[str, Any]:
+    given, oversight = config.get("configurable", {}), oversight_in(config)
+    user_id = OMITTED if oversight and oversight.is_anonymous else given.get("session_id")
+    return {"user_id": user_id, "conversation": given.get("conversation_id")}
