@@ -77,7 +77,7 @@ def main():
             [f"{name}, {place}, {size}", *turn_times(conversations, joined, store, **memory)]
             for size, joined in (("as recorded", 1), ("long answers", 15))
             for name, memory in modes.items()
-            for place, store in (("in process", None), ("Redis", redis.url))
+            for place, store in (("in process", "memory://"), ("Redis", redis.url))
         ]
     print(table(["ms per turn", "first", "median"], lines))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.contenders import QUESTION
 
 KEY = "A" * 43
+IN_PROCESS = {"persistent_store": "memory://"}
 
 
 def now():
@@ -127,8 +128,8 @@ def rows(stores):
         Row("MCP turn, async", awaited(achat), setup={"tools": "mcp"}),
         Row("agent built per request", one_by_one(lambda c, user: (c.build(), c.chat(user)))),
         Row("cold start", cold_start, turns=1, rounds=7),
-        memory("in process", persistent_store=None),
-        Row("in process, `achat`", awaited(achat), setup={"memory": {"persistent_store": None}}),
+        memory("in process", **IN_PROCESS),
+        Row("in process, `achat`", awaited(achat), setup={"memory": IN_PROCESS}),
         *(memory(name, persistent_store=url) for name, url in stores.items()),
         memory("encrypted", encryption_key=KEY),
         memory("`keep_messages` 1,000", keep_messages=1000),

@@ -65,8 +65,9 @@ def main():
     lines = []
     with every_store() as small, every_store() as large:
         small["SQLite"] = "sqlite:///few.db"
+        small["in process"] = large["in process"] = "memory://"
         for name in "in process", "Redis", "SQLite", "Memcached":
-            with agent_on(small.get(name), 100) as few, agent_on(large.get(name), 100_000) as many:
+            with agent_on(small[name], 100) as few, agent_on(large[name], 100_000) as many:
                 lines.append([name, *costs(few, many)])
     print(table(["ms, 100 → 100,000 users", "turn", "`export`", "`forget`"], lines), flush=True)
     memory_over_turns()
