@@ -79,7 +79,7 @@ def show_live(text: str, pieces: Iterable[str], response: Callable[[], object]) 
     from IPython.display import HTML, display
 
     output, drawn = display(HTML(_frame("…")), display_id=True), 0.0
-    ending = "Stopped. This turn was not stored."
+    ending = "Stopped. This reply was not stored."
     try:
         for piece in pieces:
             text += piece

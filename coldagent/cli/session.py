@@ -46,7 +46,7 @@ class Session:
                 if not self._handle(line := input("> ")):
                     return
             except KeyboardInterrupt:
-                print_note("Stopped. That turn was not stored." if line else "")
+                print_note("Stopped. That reply was not stored." if line else "")
             except EOFError:
                 click.echo()
                 return
