@@ -15,9 +15,9 @@ from coldagent.config.sections import AgentKeys, MemoryKeys, ModelKeys
 from harness import servers
 from tests.support.helpers import ROOT, environment
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-assert PAGES[1:], "the pages have moved, so none would be run"
+assert PAGES[2:], "the pages have moved, so none would be run"
 assert NOTEBOOKS, "the notebooks have moved, so none would be run"
 
 
