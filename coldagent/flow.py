@@ -46,7 +46,6 @@ class _Finished(NamedTuple):
 
 _background = PerProcess(LoopThread)
 _threads = PerProcess(lambda: ContextThreadPoolExecutor(MAX_THREADS))  # asyncio's own are few
-_shielded: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
 
 
 def either(
@@ -155,10 +154,16 @@ def shielded(flow: Flow[T]) -> Flow[T]:
     return either(run, _shield, flow)
 
 
-def _shield(flow: Flow[T]) -> Awaitable[T]:
-    _shielded.add(task := asyncio.create_task(arun(flow)))
-    task.add_done_callback(_shielded.discard)
-    return asyncio.shield(task)
+async def _shield(flow: Flow[T]) -> T:
+    task, cancelled = asyncio.create_task(arun(flow)), None
+    while not task.done():  # not left behind: the next turn, or the loop's end, may come at once
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+    return task.result()
 
 
 def _advance(flow: Emitting[Any, Any], error: BaseException | None = None) -> Any:

@@ -86,6 +86,14 @@ def shared_url(request):
     return request.getfixturevalue(f"{request.param}_url")
 
 
+@pytest.fixture(params=["memory", "redis", "sqlite", "memcached"])
+def store_url(request, name):
+    """One store of each kind."""
+    if request.param == "memory":
+        return f"memory://{name}"
+    return request.getfixturevalue(f"{request.param}_url")
+
+
 @pytest.fixture
 def name():
     """An agent name that keeps a test's data apart on a shared server."""

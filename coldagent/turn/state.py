@@ -56,7 +56,10 @@ class TurnState:
 
 def earlier_result(turn: Turn, name: str, arguments: object) -> BaseMessage | None:
     """What this very call gave when it ran in that turn, if it did."""
+    # Paired by position, since some servers use the same ids in every round.
     calls = (call for message in turn.messages for call in calls_of(message))
-    ids = {call["id"] for call in calls if (call["name"], call["args"]) == (name, arguments)}
-    results = (m for m in turn.messages if getattr(m, "tool_call_id", None) in ids)
-    return next((result for result in results if _NOT_RUN not in text_of(result)), None)
+    results = (message for message in turn.messages if message.type == "tool")
+    for call, result in zip(calls, results, strict=False):
+        if (call["name"], call["args"]) == (name, arguments) and _NOT_RUN not in text_of(result):
+            return result
+    return None
