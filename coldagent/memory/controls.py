@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, message_to_dict
 
-from coldagent.errors import ConfigError, StoreError
+from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
 from coldagent.memory.archive import Archive
 from coldagent.memory.history import History
@@ -37,8 +37,18 @@ class Memory:
 
     def _clear(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> Flow[None]:
         """Remove one conversation and its summary, here and in delegates. Preferences stay."""
-        log = self._archive.history(user_id, conversation).log
-        return self._erase(user_id, log.clear(), lambda other: other._clear(user_id, conversation))
+        return self._clear_for(user_id, conversation, everyone=self._archive.keys.per_user is False)
+
+    def _clear_for(self, user_id: UserId, conversation: Id | None, everyone: bool) -> Flow[None]:
+        """A private conversation takes only its user's turns out of a delegate that all share."""
+        history = self._archive.history(user_id, conversation)
+        log = history.log
+        own = history.keeper.remove_member(log) if log.address.member and not everyone else None
+        return self._erase(
+            user_id,
+            own or log.clear(),
+            lambda other: other._clear_for(user_id, conversation, everyone),
+        )
 
     def _conversations(self, user_id: UserId = OMITTED) -> Flow[list[str | None]]:
         """The user's conversations, most recent first. None is the one without a name."""
@@ -47,7 +57,7 @@ class Memory:
 
     def _export(self, user_id: UserId = OMITTED) -> Flow[dict[str, Any]]:
         """Everything that is kept about the user, ready for `json.dumps`."""
-        user, conversations = self._archive.history(user_id), []
+        user, conversations = self._user(user_id), []
         member = user.log.address.member
         for name in (yield from self._conversations(user_id)):
             tail = yield from self._archive.history(user_id, name).log.whole()
@@ -71,7 +81,7 @@ class Memory:
 
     def _forget(self, user_id: UserId = OMITTED) -> Flow[None]:
         """Remove the user's conversations, summaries, preferences and persona; delegates' too."""
-        own = self._forget_here(user_id, self._archive.history(user_id))
+        own = self._forget_here(user_id, self._user(user_id))
         return self._erase(user_id, own, lambda other: other._forget(user_id))
 
     def _forget_here(self, user_id: UserId, user: History) -> Flow[None]:
@@ -82,6 +92,11 @@ class Memory:
                 yield from user.keeper.remove_member(self._archive.history(user_id, name).log)
         yield from store.forget(address)
         user.log.drop_cached_user()
+
+    def _user(self, user_id: UserId) -> History:
+        if user_id is None:  # where users share a conversation, it would stand for all of them
+            raise RequestError("The user id is None. Leave it out if you mean no one user.")
+        return self._archive.history(user_id)
 
     def _erase(
         self, user_id: UserId, own: Flow[None], theirs: Callable[["Memory"], Flow[None]]

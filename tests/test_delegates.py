@@ -1,0 +1,74 @@
+"""A parent's controls cover the agents that it uses as tools, however deep."""
+
+import json
+
+import pytest
+
+from coldagent.testing import tool_call
+from tests.support.helpers import scripted, stored
+
+CARD = "4111 1111 1111 1111"
+
+
+def relay(tool):
+    return lambda p: "Done." if p[-1].type == "tool" else tool_call(tool, message=p[-1].text)
+
+
+def chain(memory=True, inner_memory=True, **keys):
+    """Three agents, of which the innermost pays; and what it paid."""
+    paid = []
+
+    def pay(message: str) -> str:
+        """Pay."""
+        paid.append(message)
+        return f"Paid with {CARD}."
+
+    inner, _ = scripted(relay("pay"), name="inner", tools=[pay], memory=inner_memory)
+    middle, _ = scripted(relay("inner"), name="middle", tools=[inner])
+    outer, _ = scripted(relay("middle"), name="outer", tools=[middle], memory=memory, **keys)
+    return outer, middle, inner, paid
+
+
+@pytest.mark.parametrize("memory", [True, False, {"per_user": False}])
+@pytest.mark.parametrize("user", [["ada"], []])
+def test_export_and_forget(memory, user):
+    outer, middle, inner, _ = chain(memory)
+    outer.chat("my secret", *user), outer.chat("other words", "bob")
+    exported = json.dumps(outer.memory.export(*user)["delegates"]["middle"]["delegates"]["inner"])
+    assert ("my secret" in exported, "other words" in exported) == (True, False)
+    outer.memory.forget(*user)
+    assert stored(middle, *user) == stored(inner, *user) == []
+    assert stored(inner, "bob")[0] == "other words"
+
+
+@pytest.mark.parametrize("erase", ["forget", "clear"])
+def test_a_delegate_that_users_share_loses_only_that_users_turns(erase):
+    outer, _, inner, _ = chain(inner_memory={"per_user": False})
+    outer.chat("from ada", "ada"), outer.chat("from bob", "bob")
+    getattr(outer.memory, erase)("ada")
+    assert [text for text in stored(inner) if text.startswith("from")] == ["from bob"]
+
+
+def test_redact(ask):
+    outer, _, inner, paid = chain({"redact": True})
+    ask(outer, f"Use {CARD}", "ada")
+    assert paid == [f"Use {CARD}"]
+    assert len(stored(inner, "ada")) == 4
+    assert CARD not in json.dumps(outer.memory.export("ada"))
+
+
+def test_approve_tool(ask):
+    asked = []
+
+    def approve(name, arguments, caller):
+        asked.append((name, caller.user_id))
+        return name != "pay"
+
+    outer, _, _, paid = chain(approve_tool=approve)
+    ask(outer, "Pay", "ada")
+    assert (asked, paid) == ([("middle", "ada"), ("inner", "ada"), ("pay", "ada")], [])
+
+
+def test_usage(respond):
+    outer, *_ = chain()
+    assert respond(outer, "Pay", "ada").usage.output_tokens == 3  # one word from each
