@@ -4,7 +4,6 @@ import pytest
 import trustme
 from sqlalchemy import create_engine
 
-from coldagent.stores.in_process import InProcessStore
 from coldagent.testing import StoreContract
 from harness import servers
 from tests.support import stock
@@ -13,8 +12,8 @@ from tests.support.helpers import KEY
 
 class TestInProcess(StoreContract):
     @pytest.fixture
-    def store(self):
-        return InProcessStore()
+    def store(self, name):
+        return f"memory://{name}"
 
 
 class TestSharedStores(StoreContract):

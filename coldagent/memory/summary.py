@@ -35,6 +35,8 @@ _DECLINES = re.compile(
         "|mi dispiace|non posso|desculp|sinto muito|não posso|ik kan.{0,40}niet|przepraszam"
         "|nie mogę|üzgünüm|maaf|xin lỗi|извин|не могу|вибач|не можу|عذر|آسف|لا يمكنني|متأسف"
         "|מצטער|क्षमा|माफ|ขออภัย|抱歉|对不起|對不起|我无法|我無法|我不能|申し訳|すみません|죄송"
+        "|tyvärr|kan (?:jag |jeg )?(?:inte|ikke)|beklager|valitettavasti|en voi|λυπάμαι|δεν μπορώ"
+        "|omlouvám|nemohu|sajnálom|îmi pare rău|nu pot|samahani|siwezi|paumanhin|দুঃখিত|மன்னிக்க"
     )
 )
 logger = logging.getLogger("coldagent")
@@ -97,12 +99,13 @@ def _flaw(reply: AIMessage, notes: str, new: str, asked_length: int) -> str | No
 
 def _is_no_summary(text: str, notes: str, new: str) -> bool:
     """A refusal is short, and in any language it neither keeps the notes nor draws on the turns."""
-    said, noted = _words(text), _words(notes)
-    if len(text) > 600 or (noted and len(said & noted) >= 0.3 * len(noted)):
+    said, noted, declines = _words(text), _words(notes), _DECLINES.search(folded(text[:80]))
+    # A refusal may name the subject, and so share a few words with short notes.
+    if len(text) > 600 or len(said & noted) >= (0.6 if declines else 0.3) * len(noted) > 0:
         return False
     draws_on_them = len(said & (noted | _words(new))) >= 0.5 * len(said)
-    if _DECLINES.search(folded(text[:80])):
-        return bool(noted) or not draws_on_them or len(said) < 8
+    if declines:
+        return not draws_on_them or len(said) < 8 or len(said & noted) < 0.3 * len(noted)
     return bool(noted) and (len(text) < len(notes) // 2 or not draws_on_them)
 
 
