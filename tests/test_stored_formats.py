@@ -56,3 +56,15 @@ def test_format_1_opens_whole_and_takes_new_turns(store, name, key):
             assert agent.memory.conversations(USER) == ["work", None]
         agent.chat("four", USER)
         assert len(history.messages) == 10
+
+
+@pytest.mark.parametrize("store", ["redis", "memcached", "sqlite"], indirect=True)
+@pytest.mark.parametrize("undoes", [False, True])
+def test_format_1_keeps_its_length_under_an_agent_that_states_none(store, undoes):
+    memory = {"persistent_store": store, "max_messages": 4}
+    with scripted(memory=memory, name="plain")[0] as agent:
+        if undoes:
+            agent.memory.undo(USER)
+        for number in range(6):
+            agent.chat(str(number), USER)
+        assert len(agent.memory.history(USER).messages) == 8

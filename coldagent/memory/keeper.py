@@ -104,12 +104,12 @@ class Keeper:
         yield from log.change((yield from log.whole()), plan, log.whole)
 
     def _suffices(self, tail: Tail) -> bool:
-        turns, retention, summaries = tail.turns, tail.note.retention, tail.note.summaries
+        turns, summaries = tail.turns, tail.note.summaries
         if self.keys.recall or not self.budget.is_filled_by(turns):
             return False
         if self.summarizer and not (summaries and index_of(summaries[-1].through, turns) >= 0):
             return False
-        retention = (retention or Retention()).stated_by(self.keys)
+        retention = tail.retention.stated_by(self.keys)
         return retention.oldest_in_tokens(turns, Tokens(self.budget.counter)) > 0
 
     def _adding(self, log: Log, addition: Addition, now: Tail) -> Write | None:
@@ -123,9 +123,7 @@ class Keeper:
             if (at := index_of(last.through, turns)) >= 0 and turns[at].end == last.end:
                 note = note._replace(summaries=(*note.summaries, *addition.summaries))
         if log.store.can_trim:
-            # What was stored without a retention keeps its present length and expiry.
-            retention = note.retention or Retention(messages=now.cursor.end - now.first)
-            retention = self._counting(retention.stated_by(self.keys), turns[-len(new) :], now)
+            retention = self._counting(now.retention.stated_by(self.keys), turns[-len(new) :], now)
             keep_from = retention.keep_from(turns, Tokens(self.budget.counter))
             note = note._replace(retention=retention)
         if self.summarizer:
@@ -142,7 +140,7 @@ class Keeper:
             None if note == now.note else log.encoded_note(note),
             keep_from,
             now.cursor.end if is_alone else None,
-            self.keys.ttl or (note.retention.ttl if note.retention else None),
+            self.keys.ttl or now.retention.ttl,
             mark_of(records[0]),
         )
 
@@ -152,9 +150,8 @@ class Keeper:
         ids = {turn.id for turn in gone}
         kept = placed([turn for turn in later if turn.id not in ids], at)
         summaries = tuple(summary for summary in now.note.summaries if summary.end <= at)
-        if retention := now.note.retention:
-            bulky = tuple(each for each in retention.bulky if each[0] < at)
-            retention = self._counting(retention._replace(bulky=bulky), kept, now)
+        bulky = tuple(each for each in now.retention.bulky if each[0] < at)
+        retention = self._counting(now.retention._replace(bulky=bulky), kept, now)
         note = Note(retention, summaries, now.note.revision + bool(kept))
         is_empty = at == now.first and not kept and not summaries
         return Write(

@@ -13,6 +13,7 @@ from coldagent.memory.cache import Cache
 from coldagent.memory.note import Note
 from coldagent.memory.profile import Profile
 from coldagent.memory.records import decode_turns, encode_turn
+from coldagent.memory.retention import Retention
 from coldagent.memory.turns import Turn, extended
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import EVERYTHING, Address, Cursor, Page, Store, Write, opens_turn
@@ -44,6 +45,11 @@ class Tail(NamedTuple):
     @property
     def start(self) -> int:
         return self.turns[0].start if self.turns else self.cursor.end
+
+    @property
+    def retention(self) -> Retention:
+        """What was stored without one keeps its present length and expiry."""
+        return self.note.retention or Retention(messages=self.cursor.end - self.first)
 
 
 class _Cached(NamedTuple):
