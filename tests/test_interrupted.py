@@ -212,3 +212,18 @@ def test_a_sync_tool_that_never_returns_does_not_keep_the_process():
             asyncio.run(main([tool_call("hang") for _ in range(count)]))
     """
     assert run_python(program).split() == ["True", "True"]
+
+
+def test_a_retry_in_a_shared_conversation_continues_after_another_users_turn():
+    refunds = []
+
+    def refund() -> str:
+        refunds.append(1)
+        return "refunded"
+
+    script = [tool_call("refund"), OSError("down"), "Hi Bob.", tool_call("refund"), "Done."]
+    agent, _ = scripted(script, memory={"per_user": False}, tools=[refund])
+    with pytest.raises(OSError, match="down"):
+        agent.chat("Refund me", "ada")
+    agent.chat("Hello", "bob")
+    assert (agent.chat("Refund me", "ada").message, refunds) == ("Done.", [1])

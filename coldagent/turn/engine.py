@@ -120,15 +120,16 @@ class Engine:
         if assistant.remembers and len(question) > 1:
             *sent, last = history.turns_from(question)
             earlier, question = not_yet_stored(sent, turns, self._redactor), last.messages
-        is_theirs = turns and not earlier and turns[-1].member == history.log.address.member
-        self._state = TurnState.after(turns[-1] if is_theirs else None, question, self._redactor)
-        self._addition = Addition(tail, earlier, turns[-1] if self._state.steps else None)
+        theirs = (turn for turn in reversed(turns) if turn.member == history.log.address.member)
+        latest = None if earlier else next(theirs, None)
+        self._state = TurnState.after(latest, question, self._redactor)
+        self._addition = Addition(tail, earlier, latest if self._state.steps else None)
         persona = assistant.persona if request.persona is None else request.persona
         schemas = (yield from assistant.open_tools()), self._schema and self._schema.json_schema
         summary = tail.note.summary if history.keeper.summarizer else None
         material = Material(
             question,
-            turns[:-1] if self._state.steps else turns + earlier,
+            [t for t in turns if t is not latest] if self._state.steps else turns + earlier,
             "\n\n".join(filter(None, (persona, request.instructions))),
             tail.profile.system_text,
             summary.text if summary else "",
