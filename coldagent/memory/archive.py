@@ -1,5 +1,6 @@
 """An agent's part of a store, and whose conversation in it a call uses."""
 
+from math import inf
 from typing import Any
 
 from langchain_core.messages import AIMessage
@@ -21,6 +22,7 @@ from coldagent.stores.codec import Codec
 from coldagent.stores.contract import ANONYMOUS, SHARED, Address, escape
 from coldagent.stores.registry import open_store, release_store
 
+_UNLIMITED = {"ttl": "never", "keep_messages": "all"}
 _SWITCHES = ("summarize", "recall", "redact", "encryption_key")
 
 
@@ -83,4 +85,5 @@ class Archive:
             **{key: getattr(keys, key) for key in ("per_user", "ttl", "evict_to", "keep_messages")},
             **{key: "on" for key in _SWITCHES if getattr(keys, key)},
         }
+        facts |= {key: word for key, word in _UNLIMITED.items() if facts[key] == inf}
         return {key: value for key, value in facts.items() if value is not None}
