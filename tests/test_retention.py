@@ -155,3 +155,13 @@ def test_a_turn_on_redis_runs_through_the_langchain_classes(ask, redis_url, monk
     assert calls[RedisList, "read"] == calls[RedisList, "write"] == 1
     assert calls[TurnWithHistory, "turn"] + calls[TurnWithHistory, "_merge_configs"] == 1
     assert {m.text for m in trimmed if isinstance(m, BaseMessage)} == {"one", "You said: one"}
+
+
+def test_an_agent_that_does_not_summarise_leaves_the_turns_that_wait_for_a_summary(name):
+    memory = {"persistent_store": f"memory://{name}"}
+    failing = {"chat_model": scripted(lambda prompt: OSError())[1]}
+    app, _ = scripted(memory=memory | {"summarize": failing})
+    for number in range(30):
+        app.chat(f"fact{number}")
+    scripted(memory=memory)[0].chat("from a script")
+    assert len(stored(app)) == 60

@@ -109,7 +109,7 @@ class Keeper:
             return False
         if self.summarizer and not (summaries and index_of(summaries[-1].through, turns) >= 0):
             return False
-        retention = tail.retention.stated_by(self.keys)
+        retention = tail.retention.stated_by(self.keys, tail.length)
         return retention.oldest_in_tokens(turns, Tokens(self.budget.counter)) > 0
 
     def _adding(self, log: Log, addition: Addition, now: Tail) -> Write | None:
@@ -123,7 +123,9 @@ class Keeper:
             if (at := index_of(last.through, turns)) >= 0 and turns[at].end == last.end:
                 note = note._replace(summaries=(*note.summaries, *addition.summaries))
         if log.store.can_trim:
-            retention = self._counting(now.retention.stated_by(self.keys), turns[-len(new) :], now)
+            retention = self._counting(
+                now.retention.stated_by(self.keys, now.length), turns[-len(new) :], now
+            )
             keep_from = retention.keep_from(turns, Tokens(self.budget.counter))
             note = note._replace(retention=retention)
         if self.summarizer:

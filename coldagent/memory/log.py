@@ -47,9 +47,13 @@ class Tail(NamedTuple):
         return self.turns[0].start if self.turns else self.cursor.end
 
     @property
+    def length(self) -> int:
+        return self.cursor.end - self.first
+
+    @property
     def retention(self) -> Retention:
         """What was stored without one keeps its present length and expiry."""
-        return self.note.retention or Retention(messages=self.cursor.end - self.first)
+        return self.note.retention or Retention(messages=self.length)
 
 
 class _Cached(NamedTuple):

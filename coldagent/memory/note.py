@@ -45,6 +45,6 @@ class Note(NamedTuple):
         summaries = tuple(Summary(text, id_, end, tuple(by)) for text, id_, end, by in listed)
         retention = None
         if recorded := fields.get("retention"):
-            messages, tokens, ttl, bulky = recorded
-            retention = Retention(messages, tokens, ttl, tuple(map(tuple, bulky)))
+            messages, tokens, ttl, bulky, awaits_summary = recorded
+            retention = Retention(messages, tokens, ttl, tuple(map(tuple, bulky)), awaits_summary)
         return cls(retention, summaries, fields.get("revision", 0), fields.get("old_key", False))

@@ -21,8 +21,10 @@ class Retention(NamedTuple):
     ttl: float | None = None
     bulky: tuple[tuple[int, int], ...] = ()
     """Where each turn over half a window starts, and by how many messages it is over."""
+    awaits_summary: bool = False
+    """The log may be longer than its limits, since turns stay until they are summarised."""
 
-    def stated_by(self, keys: MemoryKeys) -> "Retention":
+    def stated_by(self, keys: MemoryKeys, length: int) -> "Retention":
         """After a writer with these keys. One that states no limit only ever raises it."""
         messages, tokens = (0, keys.limit) if keys.by_tokens else (keys.limit, 0)
         if keys.keep_messages:
@@ -30,8 +32,10 @@ class Retention(NamedTuple):
         else:
             messages = max(messages, self.messages, RECALLED_FROM if keys.recall else 0)
             tokens = max(tokens, self.tokens)
+            if self.awaits_summary and not keys.summarize:
+                messages = max(messages, length)
         ttl = None if keys.ttl == inf else keys.ttl or self.ttl
-        return Retention(messages, tokens, ttl, self.bulky)
+        return Retention(messages, tokens, ttl, self.bulky, bool(keys.summarize))
 
     def counting(self, new: Sequence[Turn], window: int | None, first: int) -> "Retention":
         """With the `new` turns at the log's end, and those before `first` gone."""
