@@ -15,6 +15,7 @@ from coldagent.flow import Emitting, Step, as_async, either
 from coldagent.memory.budget import Prompt
 from coldagent.messages import finish_reason, sendable, text_of, with_call_ids
 from coldagent.providers.dialect import Dialect
+from coldagent.providers.outgoing import shaped
 from coldagent.turn.schema import Schema
 
 Emit = Callable[[Event], Emitting[Event, None]]
@@ -48,6 +49,7 @@ class Model:
     ) -> Emitting[Event, AIMessage]:
         """With `emit`, the reply is streamed to it."""
         model, messages, arguments = self._bound, prompt.messages, dict[str, Any]()
+        messages = shaped(messages, self.dialect.family, self.dialect.model_name)
         if caches:
             messages, arguments = self.dialect.cached(messages, prompt.stable)
         if schema:
