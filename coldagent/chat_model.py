@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from coldagent import flow
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
 from coldagent.memory.archive import Archive
-from coldagent.providers.dialect import Dialect
+from coldagent.providers.dialect import Dialect, with_tools
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, RequestLike, parse_request
 from coldagent.streams import AsyncChatStream, ChatStream
@@ -78,9 +78,12 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
     ) -> AsyncIterator[AIMessage]:
         return self.runnable.astream(input, config, **kwargs)
 
+    def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> Runnable[Any, AIMessage]:
+        return with_tools(self.runnable, tools, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         # What LangChain's agents and chains look for on a chat model.
-        if name in ("bind_tools", "with_structured_output", "profile", "_llm_type"):
+        if name in ("with_structured_output", "profile", "_llm_type"):
             return getattr(self.runnable, name)
         raise AttributeError(f"ChatModel has no '{name}'. The LangChain model is .runnable.")
 

@@ -1,11 +1,12 @@
 """The few things that a turn must ask of each provider in its own way."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
 
 from coldagent.config.keys import fold
 from coldagent.errors import ConfigError
@@ -13,6 +14,7 @@ from coldagent.messages import blocks_of, with_content
 
 CACHE_MARKER = {"type": "ephemeral"}
 WRAPPED = "bound", "runnable", "default"
+_FUNCTION_KEYS = {"function", "function_declarations", "input_schema", "parameters"}
 _FAMILIES = {
     "BaseChatOpenAI": "openai",
     "ChatAnthropic": "anthropic",
@@ -31,6 +33,28 @@ def chat_models_in(model: object) -> Iterator[BaseChatModel]:
             yield from chat_models_in(vars(model).get(attribute))
         for fallback in vars(model).get("fallbacks", ()):
             yield from chat_models_in(fallback)
+
+
+def with_tools(runnable: Any, schemas: Sequence[Any], **arguments: Any) -> Runnable[Any, Any]:
+    """`bind_tools` inside the model's wrappers, which LangChain's own would drop or lack."""
+    update: dict[str, Any]
+    if isinstance(runnable, RunnableWithFallbacks):
+        first, *others = (with_tools(each, schemas, **arguments) for each in runnable.runnables)
+        update = {"runnable": first, "fallbacks": others}
+    elif isinstance(runnable, RunnableBindingBase):
+        kept = {key: value for key, value in runnable.kwargs.items() if key not in arguments}
+        # Functions that were bound are replaced. Tools that the provider runs itself stay.
+        hosted = [
+            tool
+            for tool in kept.pop("tools", None) or ()
+            if isinstance(tool, dict) and not any(map(tool.get, _FUNCTION_KEYS))
+            if tool not in schemas
+        ]
+        bound = with_tools(runnable.bound, [*hosted, *schemas], **arguments)
+        update = {"bound": bound, "kwargs": kept}
+    else:
+        return runnable.bind_tools(schemas, **arguments)  # type: ignore[no-any-return]
+    return runnable.model_copy(update=update)
 
 
 class Dialect:

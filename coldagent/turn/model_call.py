@@ -14,7 +14,7 @@ from coldagent.events import Event, TextEvent
 from coldagent.flow import Emitting, Step, as_async, either
 from coldagent.memory.budget import Prompt
 from coldagent.messages import finish_reason, sendable, text_of, with_call_ids
-from coldagent.providers.dialect import Dialect
+from coldagent.providers.dialect import Dialect, with_tools
 from coldagent.providers.outgoing import shaped
 from coldagent.turn.schema import Schema
 
@@ -33,7 +33,7 @@ class Model:
         if tools is not self._tools:
             plain: Any = self._plain
             try:
-                self._bound = plain.bind_tools(tools) if tools else plain
+                self._bound = with_tools(plain, tools) if tools else plain
             except (AttributeError, NotImplementedError):
                 raise ConfigError(f"tools: {self.dialect.model_name} cannot call tools.") from None
             self._tools = tools
