@@ -165,3 +165,22 @@ def test_a_support_assistant(provider, redis_url):
             "In 32 days.",
         ]
     assert [source.page_content for source in stream.response.sources] == ["Returns take 30 days."]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        lambda entry: {
+            "mcpServers": {"a": {"serverUrl": entry["url"], "headers": entry["headers"]}}
+        },
+        lambda entry: {"mcpServers": {"a": entry | {"type": "streamable-http", "env": {}}}},
+        lambda entry: {"editor.tabSize": 2, "mcp": {"servers": {"a": entry}}},
+        lambda entry: {"a": entry},
+    ],
+)
+def test_remote_servers_in_each_layout(document, http_server, monkeypatch):
+    monkeypatch.setenv("TEAM", "Red")
+    entry = http_server.transport | {"headers": {"X-Team": "${env:TEAM}"}}
+    Path("mcp.json").write_text(json.dumps(document(entry)))
+    with MCPClient(config_file="mcp.json") as client:
+        assert client.call_tool("describe").split()[2] == "Red"

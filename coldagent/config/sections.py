@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from math import inf
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     SecretStr,
+    StrictBool,
     StringConstraints,
     WrapValidator,
     model_validator,
@@ -191,18 +193,18 @@ class ToolKeys(Keys):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if (self.cfc is None) == (not self.mcp_client) or (self.mcp_client and self.methods):
-            raise ValueError("give either class (with methods, if you like) or mcp_client")
+        if (self.cfc is None) == (not self.mcp_client):
+            raise ValueError("give either class or mcp_client, with methods if you like")
         if "methods" in self.model_fields_set and not self.methods:
             raise ValueError("methods is empty. List some, or leave it out to expose them all")
         return self
 
 
 class TransportKeys(Keys):
-    type: Annotated[Literal["stdio", "http"], one_of("stdio", "http")] | None = None
+    type: Annotated[Literal["stdio", "http", "sse"], one_of("stdio", "http", "sse")] | None = None
     command: str | None = None
     args: list[str] = Field(default=[], repr=False)
-    env: dict[str, str] = Field(default={}, repr=False)
+    env: dict[str, StrictBool | str | None] = Field(default={}, repr=False)
     cwd: str | None = None
     url: HttpUrl | None = Field(default=None, repr=False)
     headers: dict[str, str] = Field(default={}, repr=False)
@@ -212,7 +214,7 @@ class TransportKeys(Keys):
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         kind = self.type or ("http" if self.url else "stdio")
-        takes = ("url", "headers") if kind == "http" else ("command", "args", "env", "cwd")
+        takes = ("url", "headers") if kind != "stdio" else ("command", "args", "env", "cwd")
         if not getattr(self, takes[0]) or self.model_fields_set - {"type", *takes}:
             raise ValueError(f"a {kind} transport needs {takes[0]}, and takes {', '.join(takes)}")
         return self
@@ -220,7 +222,8 @@ class TransportKeys(Keys):
 
 class MCPKeys(Keys):
     transport: TransportKeys | None = None
-    config_file: Any = None
+    config_file: Path | None = None
+    inputs: dict[str, str] = Field(default={}, repr=False)
     initialization_timeout: Seconds = 10
     request_timeout: Seconds = 30
 

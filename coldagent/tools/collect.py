@@ -15,15 +15,46 @@ from coldagent.config.context import Context
 from coldagent.config.keys import suggest
 from coldagent.config.sections import MCPKeys, MethodKeys, ToolKeys
 from coldagent.errors import ConfigError
-from coldagent.tools.mcp import MCPClient
+from coldagent.flow import Flow, either
+from coldagent.tools.mcp import MCPClient, named
 
 _RESERVED = {"args", "callbacks", "config", "run_manager"}
+
+
+class MCPEntry:
+    """The tools of some MCP clients, or those of them that `methods` lists."""
+
+    def __init__(
+        self, clients: list[MCPClient], methods: list[MethodKeys] | None, path: str
+    ) -> None:
+        self._clients, self._methods, self._path = clients, methods, path
+
+    def offered(self) -> Flow[list[BaseTool]]:
+        tools: list[BaseTool] = []
+        for client in self._clients:
+            tools += yield from either(client.list_tools, client.alist_tools)
+        return tools
+
+    def check(self, offered: list[BaseTool]) -> None:
+        for keys in self._methods or ():
+            if not named(keys.method, offered):
+                hint = suggest(keys.method, [tool.name for tool in offered])
+                raise ConfigError(f"{self._path}: no MCP tool is named '{keys.method}'. {hint}")
+
+    def chosen(self, offered: list[BaseTool]) -> list[BaseTool]:
+        if not self._methods:
+            return offered
+        return [
+            tool.model_copy(update={"description": keys.description or tool.description})
+            for keys in self._methods
+            for tool in named(keys.method, offered)
+        ]
 
 
 class Collection:
     def __init__(self, entries: list[Any], context: Context) -> None:
         self.tools: list[BaseTool] = []
-        self.mcp_clients: list[MCPClient] = []
+        self.mcp_entries: list[MCPEntry] = []
         self.own_clients: list[MCPClient] = []
         """The clients made here from configs, which the agent closes."""
         self._context = context
@@ -33,12 +64,16 @@ class Collection:
     def _add(self, entry: Any, path: str) -> None:
         if isinstance(entry, Mapping):
             keys = ToolKeys.parse(entry, path=path)
-            for index, client in enumerate(keys.mcp_client):
-                self._add_mcp(client, f"{path}.mcp_client.{index}")
-            if keys.cfc is not None:
+            if keys.mcp_client:
+                clients = [
+                    self._client(client, f"{path}.mcp_client.{index}")
+                    for index, client in enumerate(keys.mcp_client)
+                ]
+                self.mcp_entries.append(MCPEntry(clients, keys.methods, path))
+            else:
                 self.tools += _methods(dotted.instance(keys.cfc, path), keys.methods, path)
         elif isinstance(entry := dotted.instance(entry, path), MCPClient):
-            self.mcp_clients.append(entry)
+            self.mcp_entries.append(MCPEntry([entry], None, path))
         elif isinstance(entry, BaseTool):
             self.tools.append(entry)
         elif hasattr(entry, "as_tool"):
@@ -48,11 +83,12 @@ class Collection:
         else:
             self.tools += _methods(entry, None, path)
 
-    def _add_mcp(self, client: Any, path: str) -> None:
-        if not isinstance(client := dotted.load(client, path), MCPClient):
-            client = MCPClient(MCPKeys.parse(client, path=path), folder=self._context.folder)
-            self.own_clients.append(client)
-        self.mcp_clients.append(client)
+    def _client(self, client: Any, path: str) -> MCPClient:
+        if isinstance(given := dotted.load(client, path), MCPClient):
+            return given
+        made = MCPClient(MCPKeys.parse(given, path=path), folder=self._context.folder)
+        self.own_clients.append(made)
+        return made
 
 
 def _methods(component: object, listed: list[MethodKeys] | None, path: str) -> Iterator[BaseTool]:
@@ -92,8 +128,6 @@ def _from_function(
     if isinstance(function, partial):
         function = _with_bound_arguments_hidden(function)
     name = name or function.__name__
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-        raise ConfigError(f"{path}: '{name}' is not a name that providers accept for a tool.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise ConfigError(f"{path}: {name} is a generator. A tool must return its result.")
     for parameter in inspect.signature(function).parameters.values():

@@ -1,6 +1,8 @@
 """One tool as the model sees it, and the checking of its arguments."""
 
 import copy
+import inspect
+import re
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -11,11 +13,21 @@ from pydantic import BaseModel, PydanticUserError
 
 from coldagent.errors import ConfigError
 from coldagent.request import Caller
+from coldagent.tools.results import returning_json
 
 
 class Entry:
     def __init__(self, tool: BaseTool) -> None:
-        self.tool = tool
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
+            raise ConfigError(
+                f"tools: '{tool.name}' is not a name that providers accept for a tool."
+            )
+        if tool.return_direct:
+            raise ConfigError(
+                f"tools: {tool.name} sets return_direct, but the model always writes the answer. "
+                "Turn it off, and read the result in response.tool_execution_requests."
+            )
+        self.tool = returning_json(tool)
         try:
             self.schema = copy.deepcopy(convert_to_openai_tool(tool))
         except (TypeError, ValueError, PydanticUserError) as error:
@@ -37,6 +49,30 @@ class Entry:
         self._hidden = {*fields, *tool._injected_args_keys} - parameters.get(
             "properties", {}
         ).keys()
+        self._check_parameters(tool, fields)
+
+    def _check_parameters(self, tool: BaseTool, fields: Mapping[str, Any]) -> None:
+        """Refuse now what would fail, or be dropped, on every call."""
+        function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
+        parameters = inspect.signature(function).parameters
+        shown = self.schema["function"]["parameters"].get("properties", {})
+        for name, each in parameters.items():
+            is_open = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            is_inferred = not isinstance(tool.args_schema, dict)
+            if is_open and is_inferred and {name, f"v__{name}"} & {*shown, *fields}:
+                raise ConfigError(
+                    f"tools: {tool.name} takes {each.replace(annotation=each.empty)}, which a "
+                    "model cannot fill in. Name each parameter, or take a dict or a list."
+                )
+        for name in sorted(self._hidden - self._wants_caller):
+            declared, field = parameters.get(name), fields.get(name)
+            if re.search("InjectedToolCallId|RunnableConfig|Callback", f"{declared} {field}"):
+                continue
+            if declared.default is declared.empty if declared else field and field.is_required():
+                raise ConfigError(
+                    f"tools: nothing here injects '{name}' into {tool.name}. Give it a default, "
+                    "fix it with functools.partial, or take a Caller."
+                )
 
     def arguments(self, asked: Mapping[str, Any], caller: Caller) -> dict[str, Any]:
         # A copy, so that a tool that changes its arguments does not change the history.

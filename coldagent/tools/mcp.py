@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
 
-from coldagent.config.documents import read_document
-from coldagent.config.keys import fold, suggest
-from coldagent.config.sections import MCPKeys, TransportKeys
-from coldagent.errors import ConfigError, ToolError
+from coldagent.config.keys import suggest
+from coldagent.config.sections import MCPKeys
+from coldagent.errors import ToolError
 from coldagent.flow import Flow, async_form, either, sync_form
-from coldagent.messages import text_of
+from coldagent.messages import blocks_of, text_of
 from coldagent.runtime import LoopThread, PerProcess, require
 
 if TYPE_CHECKING:
+    from mcp.types import Tool
+
     from coldagent.tools.mcp_server import Server
 
 T = TypeVar("T")
+_DESCRIBED = {"name", "annotations", "meta"}
 
 
 class MCPClient:
@@ -36,37 +38,37 @@ class MCPClient:
         **keys: Any,
     ) -> None:
         given = config if isinstance(config, MCPKeys) else MCPKeys.parse(config or {}, keys)
-        transports = (
-            {"": given.transport} if given.transport else _read_servers(folder / given.config_file)
-        )
+        self._configs = require("coldagent.tools.mcp_config", "mcp").server_configs(given, folder)
         server = require("coldagent.tools.mcp_server", "mcp").Server
-        self._session = PerProcess(
-            lambda: _Session([server(*each, given, folder) for each in transports.items()])
-        )
+        self._session = PerProcess(lambda: _Session([server(c, given) for c in self._configs]))
         self._lock = PerProcess(threading.Lock)
-        self._tools: dict[str, BaseTool] | None = None
+        self._known: tuple[list[tuple[int, Tool]], list[BaseTool]] = [], []
 
     def _list_tools(self) -> Flow[list[BaseTool]]:
         """The servers' tools, as LangChain tools that work from sync and async code."""
+        from coldagent.tools.mcp_forms import tool_names
+
         listed = yield from either(self._wait, self._await, _Session.list_tools)
-        self._tools = {tool.name: self._proxy(index, tool) for index, tool in listed}
-        if len(self._tools) < len(listed):
-            names = [tool.name for _, tool in listed]
-            twice = next(name for name in names if names.count(name) > 1)
-            raise ConfigError(f"config_file: two MCP servers have a tool named '{twice}'.")
-        return list(self._tools.values())
+        if listed != self._known[0]:
+            names = tool_names([(self._configs[index].name, tool.name) for index, tool in listed])
+            proxies = [self._proxy(name, *each) for name, each in zip(names, listed, strict=True)]
+            self._known = listed, proxies
+        return list(self._known[1])
 
     def _call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Flow[str]:
         """The tool's result as text. A failure is a `ToolError`."""
-        if self._tools is None:
-            yield from self._list_tools()
-        if (tool := (self._tools or {}).get(name)) is None:
-            raise ToolError(f"No MCP tool is named '{name}'. {suggest(name, self._tools or ())}")
+        tools = yield from self._list_tools()
+        if len(found := named(name, tools)) != 1:
+            hint = suggest(name, [tool.name for tool in found or tools])
+            raise ToolError(f"No MCP tool is named '{name}'. {hint}")
+        tool = found[0]
         tool_call = {"type": "tool_call", "name": name, "args": dict(arguments or {}), "id": name}
         result: ToolMessage = yield from either(tool.invoke, tool.ainvoke, tool_call)
         if result.status == "error":
             raise ToolError(text_of(result))
-        return text_of(result)
+        return "\n".join(
+            b["text"] for b in blocks_of(result) if isinstance(b, dict) and "text" in b
+        )
 
     list_tools, alist_tools = sync_form(_list_tools), async_form(_list_tools)
     call_tool, acall_tool = sync_form(_call_tool), async_form(_call_tool)
@@ -82,7 +84,9 @@ class MCPClient:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _proxy(self, index: int, tool: StructuredTool) -> BaseTool:
+    def _proxy(self, name: str, index: int, tool: "Tool") -> BaseTool:
+        from coldagent.tools.mcp_forms import parameters
+
         def work(arguments: dict[str, Any]) -> Callable[[_Session], Awaitable[Any]]:
             return lambda session: session.servers[index].call(tool.name, arguments)
 
@@ -92,7 +96,15 @@ class MCPClient:
         async def acall(**arguments: Any) -> Any:
             return await self._await(work(arguments))
 
-        return _RemoteTool(**{**dict(tool), "func": call, "coroutine": acall})
+        return _RemoteTool(
+            name=name,
+            description=tool.description or tool.title or tool.name,
+            args_schema=parameters(tool.input_schema),
+            func=call,
+            coroutine=acall,
+            handle_tool_error=True,
+            metadata={"mcp": {"tool": tool.model_dump(include=_DESCRIBED, exclude_none=True)}},
+        )
 
     def _open(self) -> "_Session":
         with self._lock.get():
@@ -105,6 +117,14 @@ class MCPClient:
     async def _await(self, work: Callable[["_Session"], Awaitable[T]]) -> T:
         session = self._open()
         return await asyncio.wrap_future(session.thread.submit(work(session)))
+
+
+def named(name: str, tools: list[BaseTool]) -> list[BaseTool]:
+    """The MCP tools that their server gives this name, or else the one that the model knows so."""
+    theirs = [
+        tool for tool in tools if tool.metadata and tool.metadata["mcp"]["tool"]["name"] == name
+    ]
+    return theirs or [tool for tool in tools if tool.name == name]
 
 
 class _RemoteTool(StructuredTool):
@@ -126,7 +146,7 @@ class _Session:
         self._process = os.getpid()
         atexit.register(self.close)
 
-    async def list_tools(self) -> list[tuple[int, StructuredTool]]:
+    async def list_tools(self) -> list[tuple[int, "Tool"]]:
         listed = await asyncio.gather(*(server.list_tools() for server in self.servers))
         return [(index, tool) for index, tools in enumerate(listed) for tool in tools]
 
@@ -136,20 +156,3 @@ class _Session:
             for server in self.servers:
                 self.thread.run(server.disconnect())
             self.thread.close()
-
-
-def _read_servers(path: Path) -> dict[str, TransportKeys]:
-    """The usual `mcpServers` file. Keys that are meant for other programs are passed over."""
-    servers = read_document(path).get("mcpServers")
-    if not isinstance(servers, dict) or not servers:
-        raise ConfigError(f"{path}: expected an mcpServers object that lists the servers.")
-    transports = {}
-    for name, entry in servers.items():
-        if isinstance(entry, dict):
-            if entry.get("disabled"):
-                continue
-            entry = {key: v for key, v in entry.items() if fold(key) in TransportKeys.model_fields}
-            if fold(entry.get("type")) == "streamablehttp":
-                entry["type"] = "http"
-        transports[name] = TransportKeys.parse(entry, path=f"{path}: mcpServers.{name}")
-    return transports

@@ -3,111 +3,223 @@
 import asyncio
 import os
 import sys
-import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import httpx2
 from fastmcp import Client
-from fastmcp.client.transports import ClientTransport, StdioTransport, StreamableHttpTransport
-from langchain_core.tools import StructuredTool, ToolException
-from mcp import MCPError
-from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
+from fastmcp.mcp_config import RemoteMCPServer
+from langchain_core.tools import ToolException
+from mcp import MCPError, SessionNotFoundError, types
+from mcp.client.subscriptions import ListenNotSupportedError
+from mcp.shared._httpx_utils import create_mcp_http_client
 
-from coldagent.config.sections import MCPKeys, TransportKeys
+from coldagent.config.sections import MCPKeys
 from coldagent.config.urls import without_secrets
 from coldagent.errors import ToolError
-
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "`langchain.mcp` is in beta")
-    from langchain.mcp import as_langchain_tool
+from coldagent.tools.mcp_config import ServerConfig
+from coldagent.tools.mcp_forms import content_of
 
 
 class Server:
-    def __init__(self, name: str, transport: TransportKeys, keys: MCPKeys, folder: Path) -> None:
-        # Other arguments may be secrets.
-        scripts = [word for word in transport.args[:1] if word.endswith((".py", ".js"))]
-        self._label = name or " ".join(
-            [transport.command or without_secrets(transport.url or ""), *scripts]
-        )
-        self._transport = transport
-        self._keys = keys
-        self._folder = folder.resolve()
+    def __init__(self, config: ServerConfig, keys: MCPKeys) -> None:
+        self._config, self._keys = config, keys
+        self._label = config.name or _label(config)
         self._lock = asyncio.Lock()
-        self._client: Client[Any] | None = None
-        self._tools: dict[str, Any] = {}
+        self._current: _Connection | None = None
+        self._open: set[_Connection] = set()
+        self._tools: list[types.Tool] | None = None
 
-    async def list_tools(self) -> list[StructuredTool]:
-        await self._connect()
-        return cast("list[StructuredTool]", list(self._tools.values()))
+    async def list_tools(self) -> list[types.Tool]:
+        if self._tools is None:
+            await self._ready()
+        elif self._current and self._current.is_stale:
+            with suppress(ToolError):  # a turn that needs none of its tools goes on
+                await self._ready()
+        return self._tools or []
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        client = await self._connect()
-        if name not in self._tools:
-            raise ToolError(f"The MCP server no longer has the tool '{name}'.")
+    async def call(self, name: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
         try:
-            return await self._tools[name].coroutine(**arguments)
+            try:
+                result = await self._call(name, arguments)
+            except _SessionExpiredError:  # the server did not run it
+                result = await self._call(name, arguments)
+        except _SessionExpiredError:
+            raise ToolError(f"The MCP server {self._label} keeps ending its session.") from None
+        content = content_of(result)
+        if result.is_error:
+            said = "\n".join(block["text"] for block in content if "text" in block)
+            raise ToolException(said or f"The MCP tool '{name}' reported an error.")
+        return content or [{"type": "text", "text": ""}]
+
+    async def disconnect(self) -> None:
+        self._current = None
+        while self._open:
+            await self._open.pop().close()
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        connection = await self._ready()
+        if not any(tool.name == name for tool in self._tools or ()):
+            raise ToolError(f"The MCP server no longer has the tool '{name}'.")
+        connection.calls += 1
+        try:
+            return await connection.client.call_tool_mcp(name, arguments)
         except Exception as error:
-            if _connection_is_suspect(error):
-                await self.disconnect(only=client)
-            raise
+            # Others share the connection, so it stays unless it also fails to list the tools.
+            connection.is_stale = True
+            if isinstance(error, SessionNotFoundError) or connection.lost_session(error):
+                raise _SessionExpiredError from None
+            problem = connection.denial or _problem(error)
+            raise ToolException(f"The MCP tool '{name}' {problem}") from None
+        finally:
+            connection.calls -= 1
+            await self._close_retired()
 
-    async def disconnect(self, only: Client[Any] | None = None) -> None:
-        async with self._lock:
-            if self._client and only in (None, self._client):
-                client, self._client = self._client, None
-                await _close(client)
-
-    async def _connect(self) -> Client[Any]:
-        async with self._lock:
-            if self._client and not self._client.is_connected():
-                client, self._client = self._client, None
-                await _close(client)
-            if not self._client:
-                self._client = await self._open()
-            return self._client
-
-    async def _open(self) -> Client[Any]:
+    async def _ready(self) -> "_Connection":
         seconds = self._keys.initialization_timeout
-        client = Client(self._new_transport(), timeout=self._keys.request_timeout)
+        async with self._lock:
+            if (old := self._current) and (old.is_stale or not old.client.is_connected()):
+                try:
+                    await self._list(old, seconds)
+                except Exception:
+                    self._current = None
+                    await self._close_retired()
+            if not self._current:
+                self._current = await self._connect(seconds)
+                self._open.add(self._current)
+            return self._current
+
+    async def _connect(self, seconds: float) -> "_Connection":
+        connection = _Connection(self._config, self._keys.request_timeout)
         try:
             async with asyncio.timeout(seconds):
-                await client.__aenter__()  # type: ignore[no-untyped-call]
-                listed = await client.list_tools()
-            self._tools = {tool.name: await as_langchain_tool(tool, client) for tool in listed}
+                await connection.client.__aenter__()  # type: ignore[no-untyped-call]
+                await self._list(connection, None)
         except BaseException as error:
-            await _close(client)
+            await connection.close()
             if not isinstance(error, Exception):
                 raise
-            problem = type(error.__cause__ or error).__name__
+            cause = type(error.__cause__ or error).__name__
             if isinstance(error, TimeoutError):
-                problem = f"no answer within initialization_timeout, {seconds:g} s"
-            raise ToolError(
-                f"The MCP server {self._label} could not be reached ({problem}). "
-                "Check its command or URL."
-            ) from None
+                cause = f"no answer within initialization_timeout, {seconds:g} s"
+            problem = (
+                connection.denial or f"could not be reached ({cause}). Check its command or URL."
+            )
+            raise ToolError(f"The MCP server {self._label} {problem}") from None
+        return connection
+
+    async def _list(self, connection: "_Connection", seconds: float | None) -> None:
+        async with asyncio.timeout(seconds):
+            listed = await connection.list_tools()
+        self._tools = [tool for tool in listed if self._config.offers(tool.name)]
+
+    async def _close_retired(self) -> None:
+        """A connection that was replaced stays open until its last call ends."""
+        idle = {each for each in self._open if each is not self._current and not each.calls}
+        self._open -= idle
+        for connection in idle:
+            await connection.close()
+
+
+class _SessionExpiredError(Exception):
+    pass
+
+
+class _Connection:
+    def __init__(self, config: ServerConfig, request_timeout: float) -> None:
+        self.calls = 0
+        self.is_stale = False
+        """Whether to list the tools again, which also shows that the server is alive."""
+        self._status = 200
+        self._listener: asyncio.Task[None] | None = None
+        transport: Any = config.transport.to_transport()
+        if isinstance(config.transport, RemoteMCPServer):
+            transport.httpx_client_factory = self._http_client
+        else:  # in a notebook, sys.stderr is not something that a child process can inherit
+            transport.log_file = sys.__stderr__ or Path(os.devnull)
+        self.client: Client[Any] = Client(
+            transport, timeout=request_timeout, message_handler=self._on_message
+        )
+
+    @property
+    def denial(self) -> str | None:
+        if self._status not in (401, 403):
+            return None
+        return f"refused access (HTTP {self._status}). Check the credentials in its headers."
+
+    def lost_session(self, error: Exception) -> bool:
+        """Many servers answer 400 for a session that they do not know, where the spec says 404."""
+        return self._status == 400 and "session" in str(error).lower()
+
+    async def list_tools(self) -> list[types.Tool]:
+        self.is_stale = False
+        offered = self.client.server_capabilities
+        if offered and not offered.tools:  # it has only prompts or resources
+            return []
+        announces = offered and offered.tools and offered.tools.list_changed
+        if announces and (not self._listener or self._listener.done()):
+            self._listener = asyncio.create_task(self._listen(listening := asyncio.Event()))
+            with suppress(TimeoutError):  # a proxy may hold the stream back
+                await asyncio.wait_for(listening.wait(), 1)
+        return await self.client.list_tools(cache_mode="refresh")
+
+    async def close(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+            await asyncio.wait([self._listener])
+        with suppress(Exception):  # closing re-raises whatever broke the session
+            await self.client.close()  # type: ignore[no-untyped-call]
+        with suppress(Exception):
+            await self.client.transport.close()
+
+    async def _listen(self, listening: asyncio.Event) -> None:
+        """Newer servers announce changes only on request. Older ones reach `_on_message`."""
+        try:
+            async with self.client.listen(tools_list_changed=True) as changes:
+                listening.set()
+                async for _ in changes:
+                    self.is_stale = True
+        except ListenNotSupportedError:
+            return
+        except Exception:
+            pass
+        finally:
+            listening.set()
+        self.is_stale = True  # a change may now go unheard
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification | Exception):
+            self.is_stale = True
+
+    def _http_client(
+        self, headers: Any = None, timeout: Any = None, auth: Any = None, **_: Any
+    ) -> httpx2.AsyncClient:
+        """The library's errors do not tell the HTTP status."""
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST" or response.status_code == 401:
+                self._status = response.status_code
+
+        client = create_mcp_http_client(headers, timeout, auth)
+        client.event_hooks["response"].append(note)
         return client
 
-    def _new_transport(self) -> ClientTransport:
-        keys = self._transport
-        if keys.url:
-            return StreamableHttpTransport(keys.url, keys.headers)
-        folder = str(self._folder / (keys.cwd or ""))
-        # In a notebook, sys.stderr is not something that a child process can inherit.
-        log = sys.__stderr__ or Path(os.devnull)
-        return StdioTransport(keys.command or "", keys.args, keys.env, folder, log_file=log)
+
+def _label(config: ServerConfig) -> str:
+    if isinstance(transport := config.transport, RemoteMCPServer):
+        return without_secrets(transport.url)
+    # Other arguments may be secrets.
+    scripts = [word for word in transport.args[:1] if word.endswith((".py", ".js"))]
+    return " ".join([transport.command, *scripts])
 
 
-def _connection_is_suspect(error: Exception) -> bool:
-    """False when the server answered, even if with an error."""
-    cause = error.__cause__ if isinstance(error, ToolException) else error
-    if isinstance(cause, MCPError):
-        return cause.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT) or "ession" in str(cause)
-    return cause is not None and not isinstance(cause, NotImplementedError)
-
-
-async def _close(client: Client[Any]) -> None:
-    with suppress(Exception):  # closing re-raises whatever broke the session
-        await client.close()  # type: ignore[no-untyped-call]
-    with suppress(Exception):
-        await client.transport.close()
+def _problem(error: Exception) -> str:
+    """Only a server's word on the arguments is passed on. Other texts may hold secrets."""
+    if not isinstance(error, MCPError) or error.code == types.CONNECTION_CLOSED:
+        return f"failed with {type(error.__cause__ or error).__name__}. Its server may be down."
+    if error.code == types.REQUEST_TIMEOUT:
+        return "timed out. It may still be running, so another call could repeat its work."
+    if error.code == types.INVALID_PARAMS:
+        return f"refused the arguments: {error.message}"
+    return f"failed with JSON-RPC error {error.code}."

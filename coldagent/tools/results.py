@@ -3,11 +3,14 @@
 import json
 import logging
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
 
 from langchain_core.messages import ToolMessage
+from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.tools import BaseTool, ToolException
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from coldagent.config.keys import describe
 from coldagent.errors import ToolError
@@ -16,7 +19,7 @@ from coldagent.request import MAX_REQUEST_CHARACTERS
 
 _TEXT_BLOCK_KEYS = {"type", "text", "id", "annotations", "extras"}
 _URL_BLOCK_KEYS = {"type", "url", "mime_type", "id", "extras"}
-_MEDIA_SOURCES = {"base64", "file_id", "image_url", "source", "source_type"}
+_MEDIA_SOURCES = {"base64", "file", "file_id", "image_url", "input_audio", "source", "source_type"}
 logger = logging.getLogger("coldagent")
 
 
@@ -39,6 +42,46 @@ def _schema_names(tool: BaseTool) -> tuple[str, str | None]:
     return tool.name, getattr(tool.args_schema, "__name__", None)
 
 
+def returning_json(tool: BaseTool) -> BaseTool:
+    """A copy that runs the tool itself, and converts the result before LangChain takes its repr."""
+
+    def converted(result: Any) -> Any:
+        if tool.response_format == "content_and_artifact" and isinstance(result, tuple) and result:
+            return _content(result[0]), *result[1:]
+        return _content(result)
+
+    @wraps(tool._run)
+    def run(*args: Any, **arguments: Any) -> Any:
+        return converted(tool._run(*args, **arguments))
+
+    @wraps(tool._arun)
+    async def arun(*args: Any, **arguments: Any) -> Any:
+        return converted(await tool._arun(*args, **arguments))
+
+    twin = tool.model_copy()
+    vars(twin).update(_run=run, _arun=arun)
+    return twin
+
+
+def _content(result: Any) -> Any:
+    if isinstance(result, str | ToolMessage):
+        return result
+    if isinstance(result, ToolOutputMixin):
+        raise ToolError(f"The tool ran, but returned a {type(result).__name__} for a graph.")
+    items = result if isinstance(result, list | tuple) else [result]
+    if any(map(_is_block, items)) and all(isinstance(i, str) or _is_block(i) for i in items):
+        return [{"type": "text", "text": i} if isinstance(i, str) else i for i in items]
+    try:
+        data = to_jsonable_python(result, fallback=_plain)
+    except ValueError:  # it holds itself, or bytes that are not text
+        return str(result)
+    return json.dumps(data, ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def presentable(result: ToolMessage) -> ToolMessage:
     """The result as every provider and store can take it. The artifact is the app's alone."""
     content = result.content
@@ -57,7 +100,9 @@ def presentable(result: ToolMessage) -> ToolMessage:
 def _is_block(item: object) -> bool:
     if not isinstance(item, dict):
         return False
-    if item.get("type") == "text":
+    if not isinstance(item.get("type"), str):
+        return False
+    if item["type"] == "text":
         return isinstance(item.get("text"), str) and item.keys() <= _TEXT_BLOCK_KEYS
     by_url = "url" in item and item.keys() <= _URL_BLOCK_KEYS
     return item.get("type") in MEDIA_BLOCKS and (by_url or not _MEDIA_SOURCES.isdisjoint(item))

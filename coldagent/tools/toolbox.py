@@ -1,5 +1,6 @@
 """An agent's tools, and running the model's calls to them."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,17 +21,22 @@ from coldagent.tools.results import explain, failure, presentable
 class Toolbox:
     def __init__(self, collection: Collection) -> None:
         self._collection = collection
-        self._unlisted = bool(collection.mcp_clients)
-        self._enter(collection.tools)
+        self._unlisted = bool(collection.mcp_entries)
+        self._offered: list[list[BaseTool]] = []
+        self._own = [Entry(tool) for tool in collection.tools]
+        self._enter([])
 
     def open(self) -> Flow[None]:
-        """Ask the MCP servers for their tools, the first time that they are needed."""
-        if self._unlisted:
-            tools = list(self._collection.tools)
-            for client in self._collection.mcp_clients:
-                tools += yield from either(client.list_tools, client.alist_tools)
-            self._enter(tools)
-            self._unlisted = False
+        """Take the MCP servers' tools as they are now. Clients ask a server only after a change."""
+        sources, offered = self._collection.mcp_entries, []
+        for source in sources:
+            offered.append((yield from source.offered()))
+            if self._unlisted:  # a tool that goes away later must not fail every turn
+                source.check(offered[-1])
+        if offered != self._offered:
+            pairs = zip(sources, offered, strict=True)
+            self._enter([tool for source, tools in pairs for tool in source.chosen(tools)])
+            self._offered, self._unlisted = offered, False
 
     def close(self) -> None:
         for client in self._collection.own_clients:
@@ -68,19 +74,24 @@ class Toolbox:
         self, asked: Mapping[str, Any], caller: Caller, config: RunnableConfig
     ) -> Flow[tuple[ToolMessage, Exception | None]]:
         """The result for the model, and what the tool raised."""
-        entry = self._entries[asked["name"]]
+        if not (entry := self._entries.get(asked["name"])):
+            return failure(asked, "The tool's server has withdrawn it."), None
         tool_call = {**asked, "args": entry.arguments(asked["args"], caller), "type": "tool_call"}
         try:
             return presentable((yield from _invoke(entry.tool, tool_call, config))), None
         except Exception as error:
+            # LangGraph's interrupt() and its kin are control flow, meant for the graph.
+            if isinstance(error, getattr(sys.modules.get("langgraph.errors"), "GraphBubbleUp", ())):
+                raise
             return failure(asked, explain(entry.tool, error)), error
 
-    def _enter(self, tools: list[BaseTool]) -> None:
+    def _enter(self, remote: list[BaseTool]) -> None:
         entries: dict[str, Entry] = {}
-        for tool in tools:
-            if tool.name in entries:
-                raise ConfigError(f"tools: two tools are named '{tool.name}'. Rename one.")
-            entries[tool.name] = Entry(tool)
+        for entry in *self._own, *map(Entry, remote):
+            if entries.setdefault(name := entry.tool.name, entry) is not entry:
+                raise ConfigError(
+                    f"tools: two tools are named '{name}'. Rename one, or leave it out of methods."
+                )
         self._entries, self.schemas = entries, [entry.schema for entry in entries.values()]
 
 

@@ -47,6 +47,15 @@ def check_order(steps):
     need(not waiting, "every tool call must be followed by its result")
 
 
+def check_tool(name, schema):
+    need(re.fullmatch("[A-Za-z0-9_-]{1,64}", name), "a tool's name does not match the pattern")
+    if schema:
+        need("properties" in schema, "an object schema needs properties")
+        need(not {"anyOf", "oneOf", "allOf"} & schema.keys(), "no combinator at the top level")
+        for each in schema["properties"].values():
+            need(each.get("type") != "array" or "items" in each, "an array schema needs items")
+
+
 def text_in(content):
     if isinstance(content, list):
         return "".join(block.get("text", "") for block in content)
@@ -101,6 +110,18 @@ class ChatCompletions(Format):
         check_order([(m["role"], self.ids(m)) for m in talk])
         for message in talk:
             need(message.get("content") or message.get("tool_calls"), "a message needs content")
+            kinds = (
+                {part["type"] for part in message["content"]}
+                if isinstance(message.get("content"), list)
+                else set()
+            )
+            need(message["role"] != "tool" or kinds <= {"text"}, "a tool message takes only text")
+            need(
+                "input_audio" not in kinds or re.search("audio|voxtral", body["model"]),
+                "this model takes no audio",
+            )
+        for tool in body.get("tools", ()):
+            check_tool(tool["function"]["name"], tool["function"].get("parameters"))
         return text_in(messages[-1]["content"])
 
     def ids(self, message):
@@ -225,6 +246,9 @@ class Anthropic(Format):
                 need(block["type"] != "text" or block["text"].strip(), "a text block needs text")
                 if block["type"] == "thinking":
                     need(block["signature"] == self.signature(at), "the prompt before it changed")
+                if block["type"] == "tool_result" and isinstance(block.get("content"), list):
+                    kinds = {part["type"] for part in block["content"]}
+                    need(kinds <= {"text", "image", "document"}, "not a block of a tool result")
             results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
             calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
             steps.append(("tool", results) if results else (message["role"], calls))

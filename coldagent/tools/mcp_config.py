@@ -1,0 +1,194 @@
+"""MCP servers as editors' files describe them, in the MCP library's own config classes."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import json5
+from dotenv import dotenv_values
+from fastmcp.mcp_config import MCPConfig, RemoteMCPServer, StdioMCPServer
+from pydantic import Field, ValidationError
+
+from coldagent.config.documents import read_document, read_text
+from coldagent.config.keys import Keys, describe, fold
+from coldagent.config.sections import MCPKeys, TransportKeys
+from coldagent.config.settings import dotenv_variables
+from coldagent.errors import ConfigError
+
+_LISTS = "mcpservers", "servers", "contextservers"
+_SYNONYMS = {"serverurl": "url", "httpurl": "url", "httpheaders": "headers", "transport": "type"}
+_SYNONYMS |= {"transporttype": "type", "disabledtools": "excludetools"}
+_TYPES = {"streamablehttp": "http", "local": "stdio"}
+_EDITOR_FOLDERS = {".vscode", ".cursor", ".windsurf", ".gemini", ".roo", ".zed", ".codex"}
+_VARIABLE = re.compile(r"\$\{(?:([a-z][A-Za-z]*):(?!-)([^{}]+?)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
+MAX_EVENT_BYTES = 64 * 2**20
+"""The library's own limit is less than one screenshot."""
+
+
+class _FileKeys(Keys):
+    """What an entry in a file may say besides its transport."""
+
+    env_file: str | None = None
+    include_tools: list[str] | None = None
+    exclude_tools: list[str] = Field(default=[])
+
+
+@dataclass(frozen=True, repr=False)
+class ServerConfig:
+    name: str
+    transport: StdioMCPServer | RemoteMCPServer
+    filters: _FileKeys
+
+    def offers(self, tool: str) -> bool:
+        listed = self.filters.include_tools
+        return tool not in self.filters.exclude_tools and (listed is None or tool in listed)
+
+
+def server_configs(keys: MCPKeys, folder: Path) -> list[ServerConfig]:
+    folder = folder.resolve()
+    if keys.transport:
+        return [ServerConfig("", _transport(keys.transport, folder, {}), _FileKeys())]
+    assert keys.config_file
+    path = folder / keys.config_file.expanduser()
+    document = _read(path)
+    with _errors_at(path):
+        workspace = _workspace(path, folder)
+        variables = _Variables(workspace, keys.inputs, document.get("inputs"))
+        configs = []
+        for name, entry in _entries(document).items():
+            with _errors_at(name):
+                if not isinstance(entry, dict):
+                    raise ConfigError("expected a server's keys, such as command or url.")
+                if not entry.get("disabled") and entry.get("enabled") is not False:
+                    configs.append(_server(name, entry, variables, workspace))
+    return configs
+
+
+@contextmanager
+def _errors_at(place: object) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None
+    except ValidationError as invalid:
+        raise ConfigError(f"{place}: {describe(invalid)}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() in (".toml", ".yaml", ".yml"):
+        return read_document(path)
+    text = read_text(path)
+    try:
+        document = json5.loads(text, allow_duplicate_keys=False)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {str(error).replace('<string>:', 'line ')}.") from None
+    return document if isinstance(document, dict) else {}
+
+
+def _workspace(path: Path, folder: Path) -> Path:
+    """The project that the file belongs to. A file of the user's own belongs to none."""
+    if path.parent.name in _EDITOR_FOLDERS and path.parent.parent != Path.home():
+        return path.parent.parent
+    return path.parent if path.name == ".mcp.json" else folder
+
+
+def _entries(document: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(document.get("mcp"), dict) and "servers" in document["mcp"]:
+        document = document["mcp"]  # VS Code's settings.json
+    lists = [value for key, value in document.items() if fold(key) in _LISTS]
+    lists = lists or [MCPConfig.wrap_servers_at_root(document).get("mcpServers")]  # type: ignore[operator]
+    if not any(lists) or not all(isinstance(each, dict) for each in lists):
+        raise ConfigError("expected an mcpServers or servers object that lists the servers.")
+    return {name: entry for each in lists for name, entry in each.items()}
+
+
+def _server(
+    name: str, entry: dict[str, Any], variables: "_Variables", workspace: Path
+) -> ServerConfig:
+    given = {_SYNONYMS.get(fold(key), fold(key)): value for key, value in entry.items()}
+    if "type" in given:
+        given["type"] = _TYPES.get(fold(given["type"]), given["type"] or None)
+
+    def read(*keys: str) -> dict[str, Any]:
+        """Keys that are meant for other programs are passed over."""
+        found = (key for key in keys if given.get(key) not in (None, ""))
+        return {key: variables.expand(given[key]) for key in found}
+
+    filters = _FileKeys.parse(read(*map(fold, _FileKeys.model_fields)))
+    keys = ("url", "headers") if given.get("url") else ("args", "env", "cwd")
+    transport = TransportKeys.parse(read("type", "command", *keys))
+    from_file = {}
+    if filters.env_file and not transport.url:
+        text = read_text(workspace / Path(filters.env_file).expanduser())
+        from_file = {k: v for k, v in dotenv_values(stream=StringIO(text)).items() if v is not None}
+    return ServerConfig(name, _transport(transport, workspace, from_file), filters)
+
+
+def _transport(
+    keys: TransportKeys, folder: Path, variables: dict[str, str]
+) -> StdioMCPServer | RemoteMCPServer:
+    if keys.url:
+        return RemoteMCPServer(
+            url=keys.url, type=keys.type, headers=keys.headers, max_sse_event_size=MAX_EVENT_BYTES
+        )
+    return StdioMCPServer(
+        command=os.path.expanduser(keys.command or ""),
+        args=keys.args,
+        env=variables | {name: value for name, value in keys.env.items() if value is not None},
+        cwd=str(folder / os.path.expanduser(keys.cwd or "")),
+    )
+
+
+class _Variables:
+    """Fills in `${...}` after parsing, so that a value can never change the file's structure."""
+
+    def __init__(self, workspace: Path, inputs: Mapping[str, str], declared: object) -> None:
+        self._workspace, self._inputs = workspace, inputs
+        self._environment = {**dotenv_variables(), **dotenv_variables(workspace), **os.environ}
+        self._defaults = {
+            str(each.get("id")): each.get("default")
+            for each in (declared if isinstance(declared, list) else ())
+            if isinstance(each, dict)
+        }
+        self._predefined = {
+            **dict.fromkeys(("workspaceFolder", "workspaceRoot", "cwd"), str(workspace)),
+            **dict.fromkeys(("pathSeparator", "/"), os.sep),
+            "CLAUDE_PROJECT_DIR": str(workspace),
+            "workspaceFolderBasename": workspace.name,
+            "userHome": os.path.expanduser("~"),
+        }
+
+    def expand(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._filled(item) for key, item in value.items()}
+        return list(map(self._filled, value)) if isinstance(value, list) else self._filled(value)
+
+    def _filled(self, value: Any) -> Any:
+        return _VARIABLE.sub(self._look_up, value) if isinstance(value, str) else value
+
+    def _look_up(self, match: re.Match[str]) -> str:
+        kind, name, default = match[1], match[2] or match[3], match[4]
+        if kind == "file":
+            return read_text(self._workspace / Path(name).expanduser()).strip()
+        if kind == "workspaceFolder" or (not kind and name in self._predefined):
+            return self._predefined[kind or name]
+        if kind == "input":
+            variable = re.sub(r"\W", "_", name).upper()
+            value = self._inputs.get(
+                name, self._environment.get(variable, self._defaults.get(name))
+            )
+            remedy = f"Give it in inputs, or set {variable}"
+        elif kind in (None, "env"):
+            value, remedy = self._environment.get(name), "Set it in the environment or .env"
+        else:
+            value, remedy = None, "Only an editor can fill it in"
+        if default is not None:
+            return value or default
+        if value is None:
+            raise ConfigError(f"{match[0]} has no value. {remedy}.")
+        return str(value)

@@ -1,0 +1,89 @@
+"""MCP's tool names, schemas and results, in forms that providers accept."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from mcp import types
+
+_COMBINATORS = "allOf", "anyOf", "oneOf"
+
+
+def tool_names(listed: list[tuple[str, str]]) -> list[str]:
+    """A distinct name for each (server, tool). One that providers accept stays as it is."""
+    owners = Counter(tool for _, tool in listed)
+    wanted = [tool if owners[tool] == 1 else f"{server}_{tool}" for server, tool in listed]
+    plain = [re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_-]", "_", name) for name in wanted]
+    names = []
+    for (server, tool), name in zip(listed, plain, strict=True):
+        if len(name) > 64 or (name != tool and plain.count(name) > 1):
+            name = f"{name[:55]}_{hashlib.sha256(f'{server}/{tool}'.encode()).hexdigest()[:8]}"
+        names.append(name)
+    return names
+
+
+def parameters(schema: dict[str, Any]) -> dict[str, Any]:
+    """One object with properties, as providers demand. The server still checks its own rules."""
+    properties, required = dict(schema.get("properties") or {}), schema.get("required") or []
+    for key in _COMBINATORS:
+        for branch in schema.get(key, ()):
+            properties = branch.get("properties", {}) | properties
+            required = [*required, *(branch.get("required", ()) if key == "allOf" else ())]
+    refused = (*_COMBINATORS, "not", "enum", "$schema", "required")
+    flat = {key: value for key, value in schema.items() if key not in refused}
+    if required := [name for name in properties if name in required]:
+        flat["required"] = required
+    return _completed(flat | {"type": "object", "properties": properties})
+
+
+def _completed(schema: object) -> dict[str, Any]:
+    """Providers refuse `true` as a schema, and an array that says nothing of its items."""
+    if not isinstance(schema, dict):
+        return {}
+    schema = schema.copy()
+    if "items" in schema or "array" in str(schema.get("type")):
+        schema["items"] = _completed(schema.get("items"))
+    for key in schema.keys() & {"properties", "$defs", "definitions"}:
+        schema[key] = {name: _completed(each) for name, each in (schema[key] or {}).items()}
+    for key in schema.keys() & _COMBINATORS:
+        schema[key] = [_completed(each) for each in schema[key]]
+    return schema
+
+
+def content_of(result: types.CallToolResult) -> list[dict[str, Any]]:
+    blocks, data = [_block(each) for each in result.content], result.structured_content
+    if data is not None and not any(_repeats(block.get("text"), data) for block in blocks):
+        blocks.append(_text(json.dumps(data, ensure_ascii=False)))
+    return blocks
+
+
+def _repeats(text: str | None, data: Any) -> bool:
+    """Most servers also give their structured content as text, some without its wrapper."""
+    forms = [text]
+    with suppress(ValueError, TypeError):
+        forms.append(json.loads(text or ""))
+    return text is not None and any(data in (form, {"result": form}) for form in forms)
+
+
+def _block(content: types.ContentBlock) -> dict[str, Any]:
+    if isinstance(content, types.TextContent):
+        return _text(content.text)
+    if isinstance(content, types.ResourceLink):
+        # Only its server can read it, so no provider is asked to fetch it.
+        fields = {"type", "uri", "name", "title", "description", "mime_type"}
+        return _text(content.model_dump_json(include=fields, exclude_none=True))
+    if not isinstance(content, types.EmbeddedResource):
+        return {"type": content.type, "base64": content.data, "mime_type": content.mime_type}
+    if isinstance(resource := content.resource, types.TextResourceContents):
+        return _text(resource.text)
+    mime = resource.mime_type or "application/octet-stream"
+    kind = mime.partition("/")[0]
+    kind = kind if kind in ("image", "audio", "video") else "file"
+    return {"type": kind, "base64": resource.blob, "mime_type": mime}
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
