@@ -54,6 +54,7 @@ def test_every_kind_of_content_reaches_the_model_and_is_replayed(provider, odd, 
         for part in "A chart.", "UElDVFVSRSEh", "file:///plan.png", "1250", "application/zip":
             assert sent.count(part) == 1
         assert ("U09VTkQh" if kind == "gemini" else "audio/wav") in sent
+        assert '\\"base64' not in sent  # media as JSON text
 
 
 def test_a_model_that_hears_gets_the_sound(provider, odd):

@@ -81,6 +81,24 @@ def test_a_picture_in_any_notation_reaches_any_provider(provider, kind, block):
     assert '\\"type\\"' not in json.dumps(provider.body)
 
 
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "audio", "base64": "U09V", "mime_type": "audio/wav"},
+        {"type": "input_audio", "input_audio": {"data": "U09V", "format": "wav"}},
+    ],
+)
+def test_a_sound_is_sent_only_to_a_model_that_hears(provider, block):
+    def record():
+        return ["A bird.", block]
+
+    for name, hears in ("gpt-audio", True), ("gpt-4o", False):
+        provider.script(Reply(calls=[("record", {})]), "Nice.")
+        Agent(chat_model=provider.config(model_name=name), tools=[record]).chat("Record")
+        assert ('"data": "U09V"' in json.dumps(provider.body)) is hears
+        assert ("cannot take" in provider.body["messages"][2]["content"]) is not hears
+
+
 def keywords(query: str, **kwargs): ...
 def options(**options: str): ...
 def many(*names: str): ...

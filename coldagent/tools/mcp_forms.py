@@ -76,13 +76,15 @@ def _block(content: types.ContentBlock) -> dict[str, Any]:
         fields = {"type", "uri", "name", "title", "description", "mime_type"}
         return _text(content.model_dump_json(include=fields, exclude_none=True))
     if not isinstance(content, types.EmbeddedResource):
-        return {"type": content.type, "base64": content.data, "mime_type": content.mime_type}
+        return _media(content.data, content.mime_type)
     if isinstance(resource := content.resource, types.TextResourceContents):
         return _text(resource.text)
-    mime = resource.mime_type or "application/octet-stream"
-    kind = mime.partition("/")[0]
-    kind = kind if kind in ("image", "audio", "video") else "file"
-    return {"type": kind, "base64": resource.blob, "mime_type": mime}
+    return _media(resource.blob, resource.mime_type or "application/octet-stream")
+
+
+def _media(data: str, mime: str) -> dict[str, Any]:
+    # LangChain would turn a result that has an audio block into text.
+    return {"type": "image" if mime.startswith("image/") else "file", "base64": data, "mime_type": mime}
 
 
 def _text(text: str) -> dict[str, Any]:

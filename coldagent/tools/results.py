@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import wraps
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.tools import BaseTool, ToolException
 from pydantic import ValidationError
@@ -70,12 +70,20 @@ def _content(result: Any) -> Any:
         raise ToolError(f"The tool ran, but returned a {type(result).__name__} for a graph.")
     items = result if isinstance(result, list | tuple) else [result]
     if any(map(_is_block, items)) and all(isinstance(i, str) or _is_block(i) for i in items):
-        return [{"type": "text", "text": i} if isinstance(i, str) else i for i in items]
+        return list(map(_kept_block, items))
     try:
         data = to_jsonable_python(result, fallback=_plain)
     except ValueError:  # it holds itself, or bytes that are not text
         return str(result)
     return json.dumps(data, ensure_ascii=False)
+
+
+def _kept_block(item: Any) -> Any:
+    """LangChain turns a result that has an audio or video block into text, but keeps a file."""
+    if isinstance(item, str):
+        return {"type": "text", "text": item}
+    standard = HumanMessage([item]).content_blocks[0]
+    return {**standard, "type": "file"} if standard["type"] in ("audio", "video") else item
 
 
 def _plain(value: Any) -> Any:
