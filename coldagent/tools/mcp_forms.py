@@ -84,7 +84,11 @@ def _block(content: types.ContentBlock) -> dict[str, Any]:
 
 def _media(data: str, mime: str) -> dict[str, Any]:
     # LangChain would turn a result that has an audio block into text.
-    return {"type": "image" if mime.startswith("image/") else "file", "base64": data, "mime_type": mime}
+    return {
+        "type": "image" if mime.startswith("image/") else "file",
+        "base64": data,
+        "mime_type": mime,
+    }
 
 
 def _text(text: str) -> dict[str, Any]:
