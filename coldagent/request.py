@@ -10,14 +10,13 @@ from langchain_core.messages import (
     BaseMessage,
     HumanMessage,
     SystemMessage,
-    convert_to_messages,
-    message_chunk_to_message,
 )
 from langchain_core.prompt_values import PromptValue
 
 from coldagent.config.keys import Keys, suggest
 from coldagent.errors import MessageTooLargeError, RequestError
 from coldagent.messages import blocks_of, is_text, sendable, text_of, well_formed
+from coldagent.transcripts import read_transcript
 
 MAX_REQUEST_CHARACTERS = 16_000_000
 MAX_ID_CHARACTERS = 256
@@ -110,20 +109,13 @@ def persona_text(text: object) -> str:
 
 def as_messages(given: object) -> list[BaseMessage]:
     if isinstance(given, PromptValue):
-        return given.to_messages()
+        given = given.to_messages()
     if not isinstance(given, BaseMessage | list | tuple):
         raise RequestError(
             "Expected a list of LangChain messages or, as a request, text or a dict; "
             f"not {type(given).__name__}."
         )
-    try:
-        messages = convert_to_messages([given] if isinstance(given, BaseMessage) else given)
-    except (KeyError, NotImplementedError, TypeError, ValueError):
-        raise RequestError("An item of the list is not a LangChain message.") from None
-    for block in (b for message in messages for b in blocks_of(message) if isinstance(b, dict)):
-        if not isinstance(block.get("text" if is_text(block) else "type"), str):
-            raise RequestError("A content block needs a type, and a text block its text.")
-    return [message_chunk_to_message(message) for message in messages]
+    return read_transcript([given] if isinstance(given, BaseMessage) else given)
 
 
 def _from_messages(given: object) -> Request:

@@ -1,5 +1,6 @@
 """A conversation as a LangChain chat message history. The one importer of that base class."""
 
+import logging
 from collections.abc import Sequence
 
 from langchain_core.chat_history import BaseChatMessageHistory
@@ -15,6 +16,8 @@ from coldagent.memory.turns import Turn, split_turns
 from coldagent.messages import sendable
 from coldagent.request import Caller, as_messages, check_size
 from coldagent.stores.codec import new_id
+
+logger = logging.getLogger("coldagent")
 
 
 class History(BaseChatMessageHistory):
@@ -76,6 +79,12 @@ class History(BaseChatMessageHistory):
 
     def _add(self, given: Sequence[BaseMessage]) -> Flow[None]:
         messages = as_messages(given)
+        if left_out := sum(message.type == "system" for message in messages):
+            logger.warning(
+                "add_messages left out %d system message(s), which are not history. "
+                "To keep their text, pass it to agent.system_message(text, user_id).",
+                left_out,
+            )
         for message in messages:
             check_size(message.content)
         if turns := self.turns_from([self.redactor.message(sendable(m)) for m in messages]):

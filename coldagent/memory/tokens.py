@@ -1,6 +1,7 @@
 """Counting tokens, without the network."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import ceil
@@ -15,6 +16,7 @@ _PER_MESSAGE = 4  # OpenAI's framing: three tokens, and one for the role
 _PER_TOOL_CALL = 8
 _REPLY_PRIMER = 3
 _EXACT_ENCODINGS = {"cl100k_base", "o200k_base", "o200k_harmony"}
+_NEWER_THAN_TIKTOKEN = re.compile(r"gpt-[6-9]|codex-|o[3-9](-|$)")
 _COUNTED_AS_TOOL_CALLS = {"function_call", "tool_call", "tool_use"}
 _OPAQUE_KEYS = {"encrypted_content", "extras", "signature"}
 
@@ -84,10 +86,11 @@ class TokenCounter:
     def _encoding(self) -> str | None:
         from tiktoken.model import encoding_name_for_model
 
+        name = self._model_name.rpartition("/")[2]
         try:
-            encoding = encoding_name_for_model(self._model_name.rpartition("/")[2])
+            encoding = encoding_name_for_model(name)
         except KeyError:
-            return None
+            return "o200k_base" if _NEWER_THAN_TIKTOKEN.match(name) else None
         return encoding if encoding in _EXACT_ENCODINGS else None
 
 

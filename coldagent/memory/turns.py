@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
+from zlib import crc32
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages.tool import tool_call
 
 from coldagent.messages import calls_of, capped, without_reasoning
 
@@ -15,6 +17,7 @@ Status = Literal["complete", "interrupted"]
 # Providers want the user to speak first, and the assistant to speak after a tool.
 _OPENING = HumanMessage("[The conversation begins.]")
 NO_ANSWER = AIMessage("[This turn was interrupted before its answer.]")
+_NO_RESULT = "[No result was recorded.]"
 
 
 @dataclass(eq=False, repr=False)
@@ -40,10 +43,8 @@ class Turn:
     @cached_property
     def sent(self) -> list[BaseMessage]:
         """The messages as every provider accepts them, even if an app loaded an irregular turn."""
-        messages = [capped(without_reasoning(m)) for m in self.messages if m.type != "system"]
-        if not _calls_are_answered(messages):
-            messages = without_tool_steps(messages)
-        messages = [m for m in messages if m.content or calls_of(m) or m.type == "tool"]
+        messages = [capped(_portable(m)) for m in self.messages if m.type != "system"]
+        messages = _paired([m for m in messages if m.content or calls_of(m) or m.type == "tool"])
         if messages and messages[0].type != "human":
             messages.insert(0, _OPENING)
         return [*messages, NO_ANSWER] if messages and messages[-1].type == "tool" else messages
@@ -101,15 +102,41 @@ def without_tool_steps(messages: list[BaseMessage]) -> list[BaseMessage]:
     return [m for m in messages if isinstance(m, HumanMessage | AIMessage) and not calls_of(m)]
 
 
-def _calls_are_answered(messages: list[BaseMessage]) -> bool:
-    waiting: list[str | None] = []
+def as_sent(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """A request's messages, with those before the question made regular as stored turns are."""
+    *earlier, question = messages
+    return [*(m for group in split_turns(earlier) for m in Turn("", group).sent), question]
+
+
+def _portable(message: BaseMessage) -> BaseMessage:
+    """With its calls only in `tool_calls`, which every provider's client reads."""
+    if not isinstance(message := without_reasoning(message), AIMessage) or not calls_of(message):
+        return message
+    content = message.content
+    if isinstance(content, list):
+        content = [b for b in content if isinstance(b, str) or b["type"] != "function_call"] or ""
+    broken = [
+        tool_call(name=call["name"] or "tool", args={"unparsed": call["args"]}, id=call["id"])
+        for call in message.invalid_tool_calls
+    ]
+    calls = {"tool_calls": [*message.tool_calls, *broken], "invalid_tool_calls": []}
+    return message.model_copy(update={"content": content, **calls})
+
+
+def _paired(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """With a stand-in for each result that a call lacks, and each call that a result lacks."""
+    paired: list[BaseMessage] = []
+    waiting: list[str] = []
     for message in messages:
-        if isinstance(message, ToolMessage):
-            if message.tool_call_id not in waiting:
-                return False
+        if isinstance(message, ToolMessage) and message.tool_call_id in waiting:
             waiting.remove(message.tool_call_id)
-        elif waiting:
-            return False
         else:
+            paired += [ToolMessage(_NO_RESULT, tool_call_id=id_) for id_ in waiting]
             waiting = [call["id"] for call in calls_of(message)]
-    return not waiting
+            if isinstance(message, ToolMessage):
+                id_ = f"call_{crc32(f'{len(paired)} {message.tool_call_id}'.encode()):x}"
+                call = {"name": message.name or "tool", "args": {}, "id": id_}
+                paired.append(AIMessage("", tool_calls=[call]))
+                message = message.model_copy(update={"tool_call_id": id_})
+        paired.append(message)
+    return paired + [ToolMessage(_NO_RESULT, tool_call_id=id_) for id_ in waiting]

@@ -1,8 +1,7 @@
 """From validated keys to a LangChain chat model."""
 
 import importlib
-import os
-import re
+from pathlib import Path
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -12,7 +11,8 @@ from coldagent.config.keys import describe, fold, suggest
 from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
 from coldagent.providers import quirks
-from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL, PROVIDERS, SYNONYMS, Provider, refuse
+from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL, PROVIDERS, SYNONYMS, refuse
+from coldagent.providers.credentials import key_text, settle_key
 from coldagent.providers.dialect import Dialect
 from coldagent.providers.wiring import client_arguments, rewired
 from coldagent.runtime import require
@@ -20,11 +20,10 @@ from coldagent.runtime import require
 TIMEOUT_SECONDS = 600
 CONNECT_SECONDS = 10
 _NOT_ARGUMENTS = {"provider", "model_name", "options", "response_format"}
-_CREDENTIAL_OPTIONS = re.compile("api_key|token_provider|ad_token|auth_token|credentials|vertexai")
 _NAMES = {fold(name): SYNONYMS.get(name, name) for name in [*PROVIDERS, *SYNONYMS]}
 
 
-def build_model(keys: ModelKeys, path: str) -> BaseChatModel:
+def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
     name = _NAMES.get(fold(keys.provider))
     model_name = keys.model_name or (DEFAULT_LOCAL_MODEL if name == "local" else None)
     given = {
@@ -32,13 +31,13 @@ def build_model(keys: ModelKeys, path: str) -> BaseChatModel:
     }
     try:
         if keys.api_key is not None:
-            given["api_key"] = _key_text(keys.api_key.get_secret_value())
+            given["api_key"] = key_text(keys.api_key.get_secret_value())
         if not model_name:
             raise ConfigError("model_name: name the model, such as 'gpt-5-nano'.")
         if name:
-            model = _build_known(name, model_name, given, keys.options)
+            model = _build_known(name, model_name, given, dict(keys.options), folder)
         else:
-            model = _build_other(keys.provider, model_name, given, keys.options)
+            model = _build_other(keys.provider, model_name, given, dict(keys.options), folder)
         if keys.response_format is not None:
             Dialect(model).set_default_format(keys.response_format)
     except ConfigError as error:
@@ -48,26 +47,20 @@ def build_model(keys: ModelKeys, path: str) -> BaseChatModel:
     return model
 
 
-def _key_text(key: str) -> str:
-    # HTTP clients quote an illegal header value, key and all, in their errors.
-    if not re.fullmatch(r"[ -~]+", key := key.strip()):
-        raise ConfigError("api_key: it is blank, or holds characters that no key has.")
-    return key
-
-
 def _build_known(
-    name: str, model_name: str, given: dict[str, Any], options: dict[str, Any]
+    name: str, model_name: str, given: dict[str, Any], options: dict[str, Any], folder: Path
 ) -> BaseChatModel:
     provider = PROVIDERS[name]
     refuse(name, given.keys() - provider.arguments.keys())
-    _settle_key(name, provider, given, options)
+    if "api_key" in provider.arguments:
+        settle_key(name, given, options, folder)
     if "timeout" in provider.arguments:
         _settle_timeout(given, options)
     if provider.counts_first_attempt and "max_retries" in given:
         given["max_retries"] += 1
     arguments: dict[str, Any] = {
         "model": model_name,
-        **quirks.prepare(name, model_name, given, options),
+        **quirks.prepare(name, model_name, given),
     }
     for key, value in given.items():
         *parents, last = provider.arguments[key].split(".")
@@ -75,9 +68,7 @@ def _build_known(
         for parent in parents:
             target = target.setdefault(parent, {})
         target[last] = value
-    for key, value in options.items():
-        ours = arguments.get(key)
-        arguments[key] = {**ours, **(value or {})} if isinstance(ours, dict) else value
+    arguments = _merged(arguments, options)
     try:
         model_class = getattr(require(provider.module, provider.extra), provider.class_name)
     except ConfigError as error:
@@ -103,23 +94,15 @@ def _settle_timeout(given: dict[str, Any], options: dict[str, Any]) -> None:
         given["timeout"] = theirs
 
 
-def _settle_key(
-    name: str, provider: Provider, given: dict[str, Any], options: dict[str, Any]
-) -> None:
-    if "api_key" in given or not provider.key_variables:
-        return
-    if any(_CREDENTIAL_OPTIONS.search(option) for option in options):
-        return
-    if "base_url" in given and name != "azure_openai":
-        given["api_key"] = "none"  # or LangChain would send this server the provider's own key
-    elif not any(os.environ.get(variable) for variable in provider.key_variables):
-        raise ConfigError(
-            f"api_key: {name} needs one. Pass api_key, or set {provider.key_variables[0]}."
-        )
+def _merged(ours: Any, theirs: Any) -> Any:
+    if not isinstance(ours, dict):
+        return theirs
+    theirs = theirs or {}
+    return {**ours, **{key: _merged(ours.get(key), theirs[key]) for key in theirs}}
 
 
 def _build_other(
-    provider: str, model_name: str, given: dict[str, Any], options: dict[str, Any]
+    provider: str, model_name: str, given: dict[str, Any], options: dict[str, Any], folder: Path
 ) -> BaseChatModel:
     unknown = f"provider: '{provider}' is not built in. {suggest(provider, PROVIDERS)}"
     try:
@@ -138,6 +121,8 @@ def _build_other(
         raise ConfigError(f"provider: {provider} needs a package: pip install {package}") from error
     accepted = {each for key, field in fields.items() for each in (key, field.alias)}
     refuse(provider, given.keys() - accepted)
+    if "api_key" in accepted and "base_url" not in given:
+        settle_key(name, given, options, folder)
     if "timeout" in accepted:
         _settle_timeout(given, options)
     try:

@@ -7,20 +7,15 @@ from functools import cache
 from math import ceil
 from typing import Any
 
-from coldagent.errors import ConfigError
-from coldagent.providers.catalog import PROVIDERS, refuse
-from coldagent.providers.dialect import Dialect
+from coldagent.providers.dialect import Dialect, refuse_for_responses_api
 
 # With a base_url LangChain asks for no usage, and takes a stream that broke off for a whole reply.
 _WHOLE_STREAMS = {"stream_usage": True, "require_finish_signal": True}
-_NOT_IN_RESPONSES_API = {"stop", "seed", "presence_penalty", "frequency_penalty"}
 _OPENAI_REASONING_MODEL = re.compile(r"(o\d|gpt-([5-9]|\d\d+(?!-turbo)))")
 logger = logging.getLogger("coldagent")
 
 
-def prepare(
-    name: str, model_name: str, given: dict[str, Any], options: dict[str, Any]
-) -> dict[str, Any]:
+def prepare(name: str, model_name: str, given: dict[str, Any]) -> dict[str, Any]:
     """Put `given` in the form that the provider's class needs, and return further arguments."""
     if name == "ollama":
         if "api_key" in given:
@@ -30,12 +25,6 @@ def prepare(
     elif name == "mistral" and "timeout" in given:
         given["timeout"] = ceil(given["timeout"])
     elif name == "azure_openai":
-        needs = ("base_url", "AZURE_OPENAI_ENDPOINT"), ("version", "OPENAI_API_VERSION")
-        for key, variable in needs:
-            if not (
-                key in given or PROVIDERS[name].arguments[key] in options or os.getenv(variable)
-            ):
-                raise ConfigError(f"{key}: Azure needs one. Pass {key}, or set {variable}.")
         return {"azure_deployment": model_name, **_WHOLE_STREAMS}
     return _WHOLE_STREAMS if name == "openai" else {}
 
@@ -43,7 +32,7 @@ def prepare(
 def finish_openai(model: Any, name: str, given: dict[str, Any]) -> None:
     """Correct what the class could not be told through its arguments."""
     if Dialect(model).uses_responses_api():
-        refuse("OpenAI's Responses API", given.keys() & _NOT_IN_RESPONSES_API)
+        refuse_for_responses_api(model)
     elif (
         name == "openai"
         and model.max_tokens

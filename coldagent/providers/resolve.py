@@ -25,9 +25,11 @@ def resolve_model(
     elif isinstance(given, str) or (given is None and not extra_keys):
         overrides = {fold(key): value for key, value in extra_keys.items()}
         keys, path = _from_settings(given, context, path)
-        model = build_model(ModelKeys.parse({**keys, **overrides}, path=path), path)
+        model = build_model(ModelKeys.parse({**keys, **overrides}, path=path), path, context.folder)
     elif given is None or isinstance(given, Mapping):
-        model = build_model(ModelKeys.parse(given or {}, extra_keys, path=path), path)
+        model = build_model(
+            ModelKeys.parse(given or {}, extra_keys, path=path), path, context.folder
+        )
     else:
         raise ConfigError(
             f"{path or 'ChatModel'}: expected a dict of keys, a name from the settings or a "

@@ -30,12 +30,14 @@ def client_arguments(provider: str | None, given: Fields, connect: float | None)
             if given.get(name) is None
         }
     if provider == "ollama":
+        from coldagent.providers.transports import Untruncated
+
         sides = {
             name: {**(given.get("client_kwargs") or {}), **(given.get(name) or {})}
             for name in ("sync_client_kwargs", "async_client_kwargs")
         }
         return {
-            name: {**(given.get(name) or {}), **ours}
+            name: {**(given.get(name) or {}), **ours, "transport": Untruncated(ours["transport"])}
             for name, side in sides.items()
             if (ours := _transport_arguments("httpx", given.get("base_url"), connect, side))
         }
@@ -113,6 +115,8 @@ def _anthropic(model: Any, connect: float | None) -> Any:
 
 
 def _mistral(model: Any, connect: float | None) -> Any:
+    from coldagent.providers.transports import Retrying
+
     stock = _peek(importlib.import_module("langchain_mistralai"), "chat_models.global_ssl_context")
     update = {}
     for name in "client", "async_client":
@@ -120,7 +124,9 @@ def _mistral(model: Any, connect: float | None) -> Any:
         if stock and _peek(client, "_transport._pool._ssl_context") is stock:
             update[name] = type(client)(
                 **{key: getattr(client, key) for key in _CLIENT_SETTINGS},
-                transport=transport("httpx", client.base_url, connect, {}),
+                transport=Retrying(
+                    transport("httpx", client.base_url, connect, {}), model.max_retries
+                ),
             )
     return model.model_copy(update=update) if update else model
 

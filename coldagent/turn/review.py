@@ -3,14 +3,12 @@
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage
-from pydantic import ValidationError
 
-from coldagent.config.keys import describe
 from coldagent.errors import GuardrailError
 from coldagent.flow import Flow
 from coldagent.messages import finish_reason, text_of
 from coldagent.turn.guardrails import Guardrails, Rejection
-from coldagent.turn.schema import Schema
+from coldagent.turn.schema import MismatchError, Schema
 
 
 class Answer(NamedTuple):
@@ -27,9 +25,9 @@ def review(
     if schema:
         try:
             text, data = schema.read(text)
-        except ValidationError as invalid:
+        except MismatchError as mismatch:
             error = GuardrailError("The reply did not match the schema. See this error's .reason.")
-            error.reason = describe(invalid)
+            error.reason = str(mismatch)
             return Rejection(error, f"That does not match the schema. {error.reason}")
     return Answer(reply if text == text_of(reply) else _reworded(reply, text), data)
 

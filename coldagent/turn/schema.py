@@ -2,20 +2,27 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from coldagent.config.keys import fold, suggest
+from coldagent.config.keys import describe, fold, suggest
 from coldagent.errors import RequestError
+from coldagent.providers.formats import instruction
 from coldagent.request import check_size
 
 MAX_FIELDS = 1000
 _TYPES: dict[str, Any] = {"String": str, "Number": int | float, "Boolean": bool}
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_OPENER = re.compile(r"[{\[]")
+_LOOKS_LIKE_JSON = re.compile(r"""[\[\s]*\{\s*(["'/]|\w+\s*:)""")
+_MAX_OPENERS = 200
+
+
+class MismatchError(Exception):
+    """Says what is wrong with a reply, in words for the model."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,50 @@ class Schema:
 
     @property
     def instruction(self) -> str:
-        schema = json.dumps(self.json_schema, ensure_ascii=False)
-        return f"Reply with JSON alone, matching this JSON Schema: {schema}\n\n"
+        return instruction(self.json_schema)
 
     def read(self, text: str) -> tuple[str, Any]:
-        """The JSON text and its value. Raises pydantic's ValidationError."""
-        if fenced := _FENCED.fullmatch(text := text.strip()):
-            text = fenced[1].strip()
+        """The reply's JSON text and its value: all of it, or else in a fence, or amid words."""
+        text = text.strip()
+        fenced = [part.strip() for part in text.split("```")[1::2]]
+        fenced = [re.sub(r"(?i)^json[c5]?", "", part).strip() for part in fenced]
+        problems: list[tuple[int, str]] = []
+        for candidates in [text], fenced, _values_in(text):
+            found: list[tuple[str, Any]] = []
+            for candidate in candidates:
+                try:
+                    found.append((candidate, self._value(candidate)))
+                except ValidationError as invalid:
+                    is_json = invalid.errors()[0]["type"] != "json_invalid"
+                    problems.append((len(candidate) * is_json, describe(invalid)))
+                except Exception as error:  # the app's validator met a value it did not expect
+                    problem = f"A value could not be checked ({type(error).__name__})."
+                    problems.append((len(candidate), problem))
+            if any(value != found[0][1] for _, value in found[1:]):
+                raise MismatchError("It holds several different answers. Give only one.")
+            if found:
+                return found[0]
+        raise MismatchError(max(problems, key=lambda problem: problem[0])[1])
+
+    def _value(self, text: str) -> Any:
         value = self.model.model_validate_json(text)
-        return text, value.model_dump(by_alias=True) if self.is_short_form else value
+        return value.model_dump(by_alias=True) if self.is_short_form else value
+
+
+def _values_in(text: str) -> Iterator[str]:
+    """The outermost JSON objects and lists. Part of a broken one must not pass for the answer."""
+    decoder, end = json.JSONDecoder(), 0
+    for _ in range(_MAX_OPENERS):
+        if not (opener := _OPENER.search(text, end)):
+            return
+        try:
+            end = decoder.raw_decode(text, opener.start())[1]
+        except (RecursionError, ValueError) as error:
+            if _LOOKS_LIKE_JSON.match(text, opener.start()):
+                return
+            end = max(opener.end(), getattr(error, "pos", len(text)))
+        else:
+            yield text[opener.start() : end]
 
 
 def parse_schema(given: object) -> Schema:
@@ -96,7 +138,7 @@ def _compile(shape: object, path: str) -> tuple[Any, dict[str, Any]]:
         python_type, properties[name] = _compile(part, f"{path}.{name}")
         # Aliases let a field have any name, even one that pydantic reserves.
         fields[f"f{index}"] = python_type, Field(None if _is_optional(part) else ..., alias=name)
-    model = create_model("Reply", __config__=ConfigDict(strict=True), **fields)
+    model = create_model("Reply", __config__=ConfigDict(strict=True, allow_inf_nan=False), **fields)
     closed = {"required": list(properties), "additionalProperties": False}
     return model, {"type": "object", "properties": properties, **closed}
 

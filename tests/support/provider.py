@@ -121,7 +121,8 @@ class _Handler(BaseHTTPRequestHandler):
         except RefusedError as refusal:
             return self._fail(400, wire.error(str(refusal)))
         limit = self.server.context_characters
-        if limit is not None and len(wire.prompt) > limit:
+        cuts = self.path.endswith("/api/chat") and body.get("truncate", True)  # and says nothing
+        if limit is not None and len(wire.prompt) > limit and not cuts:
             return self._fail(400, wire.too_long(len(wire.prompt), limit))
         for url in self.server.expired_urls:
             if json.dumps(url) in wire.prompt:

@@ -228,7 +228,8 @@ class Ollama(Format):
     def events(self, reply):
         for word in words(reply.text):
             yield self.line({"content": word})
-        for name, arguments in reply.calls:
+        # A format's grammar leaves the model no way to write a call.
+        for name, arguments in [] if self.body.get("format") else reply.calls:
             yield self.line({"tool_calls": [{"function": {"name": name, "arguments": arguments}}]})
         reason = "length" if reply.out_of_tokens else "stop"
         yield self.line({}, done=True, done_reason=reason, prompt_eval_count=10, eval_count=3)
@@ -323,14 +324,18 @@ class Gemini(Format):
 
     def check(self):
         steps = []
-        for content in self.body["contents"]:
+        contents = self.body["contents"]
+        asked = [c["role"] == "user" and bool(text_in(c.get("parts"))) for c in contents]
+        for at, content in enumerate(contents):
             need(content.get("parts"), "a message needs parts")
             calls = [part for part in content["parts"] if "functionCall" in part]
             results = [
                 p["functionResponse"]["name"] for p in content["parts"] if "functionResponse" in p
             ]
             need(
-                not calls or calls[0].get("thoughtSignature") == self.SIGNATURE,
+                not calls
+                or calls[0].get("thoughtSignature") == self.SIGNATURE
+                or any(asked[at:]),  # only the running turn's are checked
                 "signature is missing",
             )
             role = "assistant" if content["role"] == "model" else "user"
@@ -338,6 +343,11 @@ class Gemini(Format):
                 ("tool", results) if results else (role, [c["functionCall"]["name"] for c in calls])
             )
         check_order(steps)
+        wants_json = self.body.get("generationConfig", {}).get("responseMimeType")
+        need(
+            not (wants_json and self.body.get("tools") and "gemini-2" in self.path),
+            "function calling cannot be combined with a JSON mime type",
+        )
         return text_in(self.body["contents"][-1]["parts"])
 
     def error(self, message, status=400, code=None):
@@ -388,7 +398,14 @@ class Responses(Format):
         )
 
     def check(self):
-        for key in "stop", "seed", "presence_penalty", "frequency_penalty", "max_tokens":
+        for key in (
+            "stop",
+            "seed",
+            "presence_penalty",
+            "frequency_penalty",
+            "max_tokens",
+            "response_format",
+        ):
             need(key not in self.body, f"unknown parameter {key}")
         steps, reasoned = [], set()
         for item in self.body["input"]:
