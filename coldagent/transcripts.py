@@ -125,7 +125,9 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
                 content.append(_standard(block))
         if blocks and not content and not calls:
             return
-    fields: dict[str, Any] = {key: item[key] for key in ("name", "id", "tool_call_id", "artifact") if key in item}
+    fields: dict[str, Any] = {
+        key: item[key] for key in ("name", "id", "tool_call_id", "artifact") if key in item
+    }
     if role == "tool" and item.get("status") == "error":
         fields["status"] = "error"
     if calls:
