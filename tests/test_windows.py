@@ -220,6 +220,8 @@ def test_irregular_history_is_kept_but_sent_in_a_valid_form():
         "[The conversation begins.]",
         "Welcome!",
         "a",
+        "",
+        "[No result was recorded.]",
         "b",
         "c",
         "d",
