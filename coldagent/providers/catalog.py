@@ -29,9 +29,11 @@ _PENALTIES = _same("presence_penalty", "frequency_penalty")
 _OPENAI = {**STANDARD, **_PENALTIES, "seed": "seed"}
 
 PROVIDERS = {
-    "openai": Provider("langchain_openai", "ChatOpenAI", "", ("OPENAI_API_KEY",), _OPENAI),
+    "openai": Provider(
+        "coldagent.providers.openai", "ChatOpenAI", "", ("OPENAI_API_KEY",), _OPENAI
+    ),
     "azure_openai": Provider(
-        "langchain_openai",
+        "coldagent.providers.openai",
         "AzureChatOpenAI",
         "",
         ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
