@@ -1,7 +1,7 @@
 """What happens during a turn, in the order that it happens."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from coldagent.response import ChatResponse
 
@@ -13,6 +13,20 @@ class TextEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class ReasoningEvent:
+    type: ClassVar[Literal["reasoning"]] = "reasoning"
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallEvent:
+    type: ClassVar[Literal["tool_call"]] = "tool_call"
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class ToolResultEvent:
     type: ClassVar[Literal["tool_result"]] = "tool_result"
     id: str
@@ -21,6 +35,6 @@ class ToolResultEvent:
     is_error: bool
 
 
-Event = TextEvent | ToolResultEvent
+Event = TextEvent | ReasoningEvent | ToolCallEvent | ToolResultEvent
 Output = Event | ChatResponse
 """What the engine emits: events, and last of all the response."""

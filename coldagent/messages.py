@@ -1,6 +1,5 @@
 """Reading and rewriting LangChain messages."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -12,9 +11,17 @@ Block = str | dict[str, Any]
 MAX_RESULT_CHARACTERS = 200_000
 CUT_MARK = "\n[truncated to fit]"
 _REASONING_BLOCKS = {"reasoning", "redacted_thinking", "thinking"}
-_REASONING_KEYS = {"reasoning", "reasoning_content"}
+_REASONING_KEYS = {"extra_content", "reasoning", "reasoning_content", "reasoning_details"}
 _DERIVED_KEYS = {"function_call", "parsed", "tool_calls"}
 _REPLAY_METADATA = ("model_provider", "output_version")
+FINISH_KEYS = "finish_reason", "stop_reason", "done_reason", "status", "normalized_finish_reason"
+_OUT_OF_TOKENS = {
+    "incomplete",
+    "length",
+    "max_tokens",
+    "model_context_window_exceeded",
+    "model_length",
+}
 _REFUSALS = {
     *("content_filter", "refusal"),
     *("blocklist", "prohibited_content", "recitation", "safety", "spii"),  # Gemini
@@ -71,24 +78,32 @@ def calls_of(message: BaseMessage) -> list[Any]:
 
 def finish_reason(reply: AIMessage) -> str | None:
     metadata = reply.response_metadata
-    keys = "finish_reason", "stop_reason", "done_reason", "status"
-    return next((str(metadata[key]) for key in keys if metadata.get(key)), None)
+    return next((str(metadata[key]) for key in FINISH_KEYS if metadata.get(key)), None)
 
 
 def ran_out_of_tokens(reply: AIMessage) -> bool:
-    return (finish_reason(reply) or "").lower() in ("length", "max_tokens", "incomplete")
+    return (finish_reason(reply) or "").lower() in _OUT_OF_TOKENS
 
 
-def was_refused(reply: AIMessage) -> bool:
-    """Whether the model declined, or the provider's filter stopped it."""
-    return (finish_reason(reply) or "").lower() in _REFUSALS
+def refusal_in(reply: AIMessage) -> str | None:
+    """The provider's word for it, if the model declined or a filter stopped it."""
+    metadata = reply.response_metadata
+    if blocked := (metadata.get("prompt_feedback") or {}).get("block_reason"):
+        return str(blocked)
+    reasons = finish_reason(reply), metadata.get("normalized_finish_reason")
+    named = next((reason for reason in reasons if str(reason).lower() in _REFUSALS), None)
+    return named or ("refusal" if reply.additional_kwargs.get("refusal") else None)
 
 
-def with_call_ids(reply: AIMessage) -> AIMessage:
-    """Some compatible servers give a tool call no id, and its result must name one."""
-    for call in calls_of(reply):
-        call["id"] = call["id"] or f"call_{os.urandom(8).hex()}"
-    return reply
+def reasoning_of(message: BaseMessage) -> str:
+    blocks = (
+        (b for b in message.content if isinstance(b, dict)) if type(message.content) is list else ()
+    )
+    texts = [message.additional_kwargs.get("reasoning_content")]
+    for block in (block for block in blocks if block.get("type") in _REASONING_BLOCKS):
+        parts = block.get("summary") or block.get("thinking") or block.get("reasoning")
+        texts += [part.get("text") for part in parts] if isinstance(parts, list) else [parts]
+    return "".join(text for text in texts if isinstance(text, str))
 
 
 def with_content(message: M, content: str | Sequence[Block]) -> M:
@@ -129,21 +144,23 @@ def _is_media(block: Block) -> bool:
 
 
 def without_reasoning(message: M) -> M:
-    """Drop reasoning, which providers accept only after the exact prompt that produced it."""
-    if not isinstance(message, AIMessage):
-        return message
-    update: dict[str, Any] = {}
+    """As it is sent once its turn is over."""
     if not _REASONING_KEYS.isdisjoint(extras := message.additional_kwargs):
-        update["additional_kwargs"] = {k: extras[k] for k in extras if k not in _REASONING_KEYS}
-    if isinstance(message.content, list):
-        kept = [
-            block
-            for block in message.content
-            if isinstance(block, str) or block.get("type") not in _REASONING_BLOCKS
-        ]
-        if len(kept) < len(message.content):
-            update["content"] = [_unlinked(block) for block in kept] or ""
-    return message.model_copy(update=update) if update else message
+        kept = {key: extras[key] for key in extras if key not in _REASONING_KEYS}
+        message = message.model_copy(update={"additional_kwargs": kept})
+    return without_signed_reasoning(message)
+
+
+def without_signed_reasoning(message: M) -> M:
+    """Drop the blocks that providers accept only after the exact prompt that produced them."""
+    if message.type != "ai" or isinstance(message.content, str):
+        return message
+    kept = [
+        b for b in message.content if isinstance(b, str) or b.get("type") not in _REASONING_BLOCKS
+    ]
+    if len(kept) == len(message.content):
+        return message
+    return with_content(message, [_unlinked(block) for block in kept] or "")
 
 
 def _unlinked(block: Block) -> Block:
@@ -157,11 +174,11 @@ def _unlinked(block: Block) -> Block:
     return block
 
 
-def for_storage(message: BaseMessage) -> BaseMessage:
-    """A finished turn's message, with only what a provider needs to be sent it again."""
+def for_storage(message: BaseMessage, is_finished: bool = True) -> BaseMessage:
+    """A turn's message, with only what a provider needs to be sent it again."""
     if not isinstance(message, AIMessage):
         return message
-    message = without_reasoning(message)
+    message = without_reasoning(message) if is_finished else without_signed_reasoning(message)
     extras, metadata = message.additional_kwargs, message.response_metadata
     update: dict[str, Any] = {
         "additional_kwargs": {k: extras[k] for k in extras if extras[k] and k not in _DERIVED_KEYS},

@@ -26,7 +26,7 @@ from coldagent.messages import (
     well_formed,
     with_preface,
     without_media,
-    without_reasoning,
+    without_signed_reasoning,
 )
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class Budget:
     def smaller(self, material: Material, refused: Prompt, too_long: bool) -> Iterator[Prompt]:
         """Ever less of a prompt that the provider refused."""
         turns = material.turns[refused.window.start :]
-        steps = [without_reasoning(step) for step in material.steps]
+        steps = [without_signed_reasoning(step) for step in material.steps]
         material = material._replace(turns=turns, steps=steps, ranking=())
         if not too_long:  # such as a picture whose URL has expired
             turns = [Turn(turn.id, list(map(without_media, turn.sent))) for turn in turns]

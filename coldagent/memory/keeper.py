@@ -34,12 +34,15 @@ class Addition:
     """The interrupted turn with whose messages the first of `turns` begins."""
     summaries: Sequence[Summary] = ()
 
-    def after(self, tail: Tail) -> list[Turn]:
-        """What to append to this tail."""
+    def after(self, tail: Tail, can_cut: bool) -> tuple[list[Turn], list[Turn]]:
+        """The tail's turns that stay, and those to write after them."""
         turns, old = self.turns, self.continues
-        if old and tail.turns and (tail.turns[-1].id, tail.cursor.end) == (old.id, old.end):
-            turns = [replace(turns[0], messages=turns[0].messages[len(old.messages) :])]
-        return placed(turns, tail.cursor.end)
+        if not (old and tail.turns and (tail.turns[-1].id, tail.cursor.end) == (old.id, old.end)):
+            return tail.turns, placed(turns, tail.cursor.end)
+        if can_cut:
+            return tail.turns[:-1], placed(turns, old.start)
+        rest = replace(turns[0], messages=turns[0].messages[len(old.messages) :])
+        return tail.turns, placed([rest], old.end)
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Keeper:
         if not self.budget.evict_to:
             return addition, []
         tail, summaries, replies = addition.basis, list[Summary](), list[AIMessage]()
-        turns = extended(tail.turns, addition.after(tail))
+        turns = extended(*addition.after(tail, can_cut=True))
         start = self.budget.next_start(turns, prompt)
         if self.summarizer:
             old = tail.note.summary
@@ -115,8 +118,8 @@ class Keeper:
     def _adding(self, log: Log, addition: Addition, now: Tail) -> Write | None:
         if now.cursor.was_erased_since(addition.basis.cursor):
             return None
-        new = addition.after(now)
-        turns, note, keep_from = extended(now.turns, new), now.note._replace(has_old_key=False), 0
+        older, new = addition.after(now, log.store.can_trim)
+        turns, note, keep_from = extended(older, new), now.note._replace(has_old_key=False), 0
         then = addition.basis.note
         if addition.summaries and (note.summary, note.revision) == (then.summary, then.revision):
             last = addition.summaries[-1]
@@ -133,15 +136,14 @@ class Keeper:
             note = note._replace(summaries=summaries if log.store.can_trim else summaries[-1:])
         records = log.encoded(new)
         # Another writer's turn must not land within this one, or under this summary.
-        is_alone = new[0].messages[0].type != "human" or (
-            note.summary and note.summary.end > now.cursor.end
-        )
+        is_alone = new[0].messages[0].type != "human" or new[0].start < now.cursor.end
+        is_alone |= bool(note.summary and note.summary.end > now.cursor.end)
         return Write(
             now.cursor,
             records,
             None if note == now.note else log.encoded_note(note),
             keep_from,
-            now.cursor.end if is_alone else None,
+            new[0].start if is_alone else None,
             self.keys.ttl or now.retention.ttl,
             mark_of(records[0]),
         )

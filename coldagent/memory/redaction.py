@@ -39,7 +39,7 @@ _LABELLED_KEY = (
 # Providers check these against their own records, and they hold no text of the user's.
 _PROVIDER_KEYS = {
     *("call_id", "encrypted_content", "id", "name", "signature", "tool_call_id", "type"),
-    "__gemini_function_call_thought_signatures__",
+    *("__gemini_function_call_thought_signatures__", "extra_content"),
 }
 _APP_KEYS = {"args", "artifact", "input"}
 

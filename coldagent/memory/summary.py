@@ -17,7 +17,8 @@ from coldagent.memory.quotes import recalled_note, summary_note
 from coldagent.memory.redaction import Redactor
 from coldagent.memory.turns import Turn
 from coldagent.memory.words import folded, searchable
-from coldagent.messages import ran_out_of_tokens, text_of, was_refused
+from coldagent.messages import ran_out_of_tokens, refusal_in, text_of
+from coldagent.thinking import answer_in
 
 _ASKED_SHARE = 0.7  # models overshoot a stated length
 _INSTRUCTION = (
@@ -80,7 +81,7 @@ class Summarizer:
                 break
             members.update(turn.member for turn in turns[done : done + len(quotes)] if turn.member)
             done += len(quotes)
-            notes = counter.cut(self.redactor.text(text_of(reply).strip()), tokens)
+            notes = counter.cut(self.redactor.text(answer_in(text_of(reply)).strip()), tokens)
             last = turns[done - 1]
             made.append(Summary(notes, last.id, last.end, tuple(sorted(members))))
         return made, replies
@@ -88,9 +89,9 @@ class Summarizer:
 
 def _flaw(reply: AIMessage, notes: str, new: str, asked_length: int) -> str | None:
     """Why this reply must not replace the notes and the turns that it was to cover."""
-    if not (text := text_of(reply).strip()):
+    if not (text := answer_in(text_of(reply)).strip()):
         return "returned no text"
-    if was_refused(reply) or _is_no_summary(text, notes, new):
+    if refusal_in(reply) or _is_no_summary(text, notes, new):
         return "refused"
     if ran_out_of_tokens(reply) and len(text) < asked_length // 2:
         return "ran out of tokens early. Raise the model's max_tokens, or lower the summary's"

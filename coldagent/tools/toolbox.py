@@ -58,8 +58,6 @@ class Toolbox:
             return failure(
                 asked, f"There is no tool named '{name}'. {suggest(name, self._entries)}"
             )
-        if not isinstance(asked["args"], dict):
-            return failure(asked, "The arguments are not a valid JSON object.")
         for approve in approvers:
             try:
                 arguments = entry.validated(asked["args"], caller)

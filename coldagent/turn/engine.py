@@ -1,18 +1,16 @@
 """The turn: screen the request, read memory, ask the model, run its tools, store, respond."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.messages.ai import add_usage
 from langchain_core.runnables import RunnableConfig
 
 from coldagent.errors import StoreError, ToolError
-from coldagent.events import Event, Output, TextEvent, ToolResultEvent
-from coldagent.flow import Emitting, Flow, parallel, run, shielded
+from coldagent.events import Event, Output, TextEvent
+from coldagent.flow import Emitting, Flow, run, shielded
 from coldagent.memory.budget import Material, Prompt
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Addition
@@ -20,26 +18,26 @@ from coldagent.memory.turns import Status, Turn
 from coldagent.memory.words import query_in
 from coldagent.messages import (
     calls_of,
-    capped,
     finish_reason,
     for_storage,
-    ran_out_of_tokens,
     sendable,
     text_of,
     with_text,
-    without_reasoning,
+    without_signed_reasoning,
 )
 from coldagent.providers.refusals import refusal_of
+from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
+from coldagent.turn import graph
 from coldagent.turn.assistant import Assistant
 from coldagent.turn.handler import notify
-from coldagent.turn.model_call import empty_reply
 from coldagent.turn.oversight import Oversight, oversight_in
 from coldagent.turn.resent import not_yet_stored
 from coldagent.turn.review import Answer, review
 from coldagent.turn.schema import parse_schema
-from coldagent.turn.state import TurnState, earlier_result
+from coldagent.turn.state import TurnState
+from coldagent.turn.tool_rounds import ToolRounds
 from coldagent.turn.tracing import traced, unstreamed
 
 MAX_RETRIES = 2
@@ -103,6 +101,8 @@ class Engine:
             answer = yield from self._converse(config)
             yield from unstreamed(config, partial(self._store, answer.message))
         except BaseException as error:
+            if graph.is_pause(error):
+                graph.hold(self._pause_key(config), self._state.steps)
             if answer and isinstance(error, StoreError):
                 error.response = self._response(answer)
             elif self._state.has_acted and isinstance(error, GeneratorExit):
@@ -120,16 +120,16 @@ class Engine:
         if assistant.remembers and len(question) > 1:
             *sent, last = history.turns_from(question)
             earlier, question = not_yet_stored(sent, turns, self._redactor), last.messages
-        theirs = (turn for turn in reversed(turns) if turn.member == history.log.address.member)
-        latest = None if earlier else next(theirs, None)
-        self._state = TurnState.after(latest, question, self._redactor)
-        self._addition = Addition(tail, earlier, latest if self._state.steps else None)
+        latest = None if earlier else self._interrupted(turns, question, config)
+        self._addition = Addition(tail, earlier, latest)
+        held = graph.take(self._pause_key(config)) if graph.task_in(config) else None
+        self._state = TurnState(question, held or (latest.messages[1:] if latest else []))
         persona = assistant.persona if request.persona is None else request.persona
         schemas = (yield from assistant.open_tools()), self._schema and self._schema.json_schema
         summary = tail.note.summary if history.keeper.summarizer else None
         material = Material(
             question,
-            [t for t in turns if t is not latest] if self._state.steps else turns + earlier,
+            [t for t in turns if t is not latest] if latest else turns + earlier,
             "\n\n".join(filter(None, (persona, request.instructions))),
             tail.profile.system_text,
             summary.text if summary else "",
@@ -144,23 +144,43 @@ class Engine:
             prompt = self._budget.prompt(material := material._replace(ranking=ranking))
         self._material, self._first_prompt, self._prompt = material, prompt, prompt
 
+    def _interrupted(
+        self, turns: list[Turn], question: list[BaseMessage], config: RunnableConfig
+    ) -> Turn | None:
+        """The turn that this question continues: the user's latest, or one that a graph paused."""
+        theirs = (
+            turn for turn in reversed(turns) if turn.member == self._history.log.address.member
+        )
+        turn = next(theirs, None)
+        if task := graph.task_in(config):
+            turn = next((t for t in reversed(turns) if graph.was_paused(t.messages, task)), turn)
+        if turn and turn.status == "interrupted":
+            is_same = self._redactor.message(question[-1]).content == turn.messages[0].content
+            return turn if is_same else None
+        return None
+
+    def _pause_key(self, config: RunnableConfig) -> object:
+        log, markers = self._history.log, self._addition.basis.cursor.markers
+        return graph.task_in(config), log.address, markers, text_of(self._request.messages[-1])
+
     def _converse(self, config: RunnableConfig) -> Emitting[Event, Answer]:
         """Answer the model's tool calls until it replies in words that pass every check."""
-        assistant, rounds, retries = self._assistant, 0, 0
+        assistant, rounds, retries, tools = self._assistant, 0, 0, self._tool_rounds()
+        if tools and graph.was_paused(self._state.steps, graph.task_in(config)):
+            yield from tools.resume_graph(config)
+            self._refit()
         while True:
             # Text that may yet be rejected must not be seen, so it is sent once it has passed.
-            reply = (
-                yield from unstreamed(config, self._ask) if self._is_checked else self._ask(config)
-            )
-            if calls_of(reply) and assistant.toolbox:
-                if ran_out_of_tokens(reply):  # the last call's arguments may be cut short
-                    raise empty_reply(reply)
+            asking = unstreamed(config, self._ask) if self._is_checked else self._ask(config)
+            reply, broken = yield from asking
+            if calls_of(reply) and tools:
                 if (rounds := rounds + 1) > assistant.max_tool_rounds:
                     raise ToolError(
                         f"The model still wanted tools after {assistant.max_tool_rounds} rounds. "
                         "Raise max_tool_rounds if the task needs more."
                     )
-                yield from self._use_tools(reply, config)
+                self._state.begin_round(reply)
+                yield from tools.answer(config, broken)
             elif not text_of(reply).strip():
                 raise empty_reply(reply)
             elif not self._is_checked:
@@ -180,10 +200,10 @@ class Engine:
         before, steps = self._prompt.messages, self._state.steps
         self._prompt = self._budget.prompt(self._material)
         if self._prompt.messages[: len(before)] != before:
-            steps[:] = map(without_reasoning, steps)
+            steps[:] = map(without_signed_reasoning, steps)
             self._prompt = self._budget.prompt(self._material)
 
-    def _ask(self, config: RunnableConfig) -> Emitting[Event, AIMessage]:
+    def _ask(self, config: RunnableConfig) -> Emitting[Event, Reply]:
         """If the provider refuses the prompt, ask again with less of it."""
         ask = partial(
             self._assistant.model.ask,
@@ -195,7 +215,8 @@ class Engine:
         refusal, smaller, self._has_spoken = None, iter(list[Prompt]()), False
         while True:
             try:
-                self._replies.append(reply := (yield from ask(self._prompt)))
+                reply = yield from ask(self._prompt)
+                self._replies.append(reply.message)
                 return reply
             except Exception as error:
                 if self._has_spoken or not (cause := refusal_of(error)):
@@ -212,46 +233,18 @@ class Engine:
             logger.warning("The provider refused a prompt as %s. Less of it is sent.", cause)
             self._prompt = less
 
-    def _use_tools(self, reply: AIMessage, config: RunnableConfig) -> Emitting[Event, None]:
-        toolbox, state, caller = self._assistant.toolbox, self._state, self._history.caller
-        assert toolbox
-        approvers = self._assistant.approvers + (self._parent.approvers if self._parent else ())
-        oversight = Oversight(
-            self._history.is_anonymous, approvers, self._redactor, self._replies, self._was_erased
-        )
-        config = oversight.added_to(config, caller)
-        calls, known = dict(zip(state.begin_round(reply), calls_of(reply), strict=True)), {}
-        for index, call in calls.items():  # one at a time, as an approval may be asked of a person
-            known[index] = self._repeated(call) or (
-                yield from toolbox.refusal(call, caller, approvers)
-            )
-        finished: dict[int, ToolExecution] = {}
-
-        def answer(index: int, call: Mapping[str, Any]) -> Flow[ToolResultEvent]:
-            result, exception = known[index], None
-            if not result:
-                result, exception = yield from toolbox.run(call, caller, config)
-            state.steps[index] = result
-            name, text = call["name"] or "", text_of(capped(result))
-            failed = getattr(result, "status", None) == "error"
-            arguments = call["args"] if isinstance(call["args"], dict) else {}
-            finished[index] = ToolExecution(name, arguments, text, failed, exception)
-            return ToolResultEvent(call["id"], name, text, failed)
-
-        for index, call in calls.items():
-            if not known[index]:
-                state.start(index, call)
-        try:
-            yield from parallel([answer(*each) for each in calls.items()])
-        finally:
-            self._executions += [finished[index] for index in sorted(finished)]
-
-    def _repeated(self, call: Mapping[str, Any]) -> BaseMessage | None:
-        """A call that ran before the turn was interrupted is not run again."""
-        if not (old := self._addition.continues):
+    def _tool_rounds(self) -> ToolRounds | None:
+        if not (toolbox := self._assistant.toolbox):
             return None
-        result = earlier_result(old, call["name"], self._redactor.value(call["args"]))
-        return result and result.model_copy(update={"tool_call_id": call["id"], "id": None})
+        history, parent, old = self._history, self._parent, self._addition.continues
+        approvers = self._assistant.approvers + (parent.approvers if parent else ())
+        oversight = Oversight(
+            history.is_anonymous, approvers, self._redactor, self._replies, self._was_erased
+        )
+        inherited = old.messages if old else ()
+        return ToolRounds(
+            toolbox, self._state, history.caller, oversight, inherited, self._executions
+        )
 
     def _emit(self, event: Event) -> Emitting[Event, None]:
         self._has_spoken = True
@@ -274,7 +267,12 @@ class Engine:
             Turn(state.id, messages, status, history.log.address.member),
         ]
         turns = [
-            replace(turn, messages=[self._redactor.message(for_storage(m)) for m in turn.messages])
+            replace(
+                turn,
+                messages=[
+                    self._redactor.message(for_storage(m, bool(answer))) for m in turn.messages
+                ],
+            )
             for turn in turns
         ]
         addition, replies = yield from history.keeper.with_cut(

@@ -2,22 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, message_chunk_to_message
-from langchain_core.messages.ai import add_ai_message_chunks
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages.ai import add_usage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import merge_configs
+from pydantic import ValidationError
 
 from coldagent.errors import ConfigError, EmptyReplyError
-from coldagent.events import Event, TextEvent
+from coldagent.events import Event
 from coldagent.flow import Emitting, Step, as_async, either
 from coldagent.memory.budget import Prompt
-from coldagent.messages import finish_reason, sendable, text_of, with_call_ids
-from coldagent.providers.dialect import Dialect, with_tools
+from coldagent.messages import blocks_of, finish_reason
+from coldagent.providers.dialect import Dialect, chat_models_in, with_tools
 from coldagent.providers.outgoing import shaped
+from coldagent.providers.refusals import refusal_of
+from coldagent.providers.replies import Reply, StreamReader, StreamWatcher, must_finish, normalised
 from coldagent.turn.schema import Schema
 
+MAX_PAUSES = 10
 Emit = Callable[[Event], Emitting[Event, None]]
 
 
@@ -28,6 +32,8 @@ class Model:
         self.dialect = Dialect(runnable)
         self._plain = self._bound = runnable
         self._tools: list[dict[str, Any]] = []
+        self._models = list(chat_models_in(runnable))
+        self._takes_format = True
 
     def offer(self, tools: list[dict[str, Any]]) -> None:
         if tools is not self._tools:
@@ -46,20 +52,83 @@ class Model:
         schema: Schema | None,
         caches: bool,
         emit: Emit | None,
-    ) -> Emitting[Event, AIMessage]:
+    ) -> Emitting[Event, Reply]:
         """With `emit`, the reply is streamed to it."""
-        model, messages, arguments = self._bound, prompt.messages, dict[str, Any]()
-        messages = shaped(messages, self.dialect.family, self.dialect.model_name)
+        dialect, arguments = self.dialect, dict[str, Any]()
+        messages = shaped(prompt.messages, dialect.family, dialect.model_name)
         if caches:
-            messages, arguments = self.dialect.cached(messages, prompt.stable)
-        if schema:
-            arguments |= self.dialect.format_arguments(schema.response_format, bool(self._tools))
-        if emit:
-            reply = yield from _streamed(model, messages, config, arguments, emit)
-        else:
-            forms = partial(model.invoke, **arguments), partial(model.ainvoke, **arguments)
-            reply = yield from either(*forms, messages, config)
-        return with_call_ids(sendable(reply))
+            messages, arguments = dialect.cached(messages, prompt.stable)
+        ask = partial(self._whole, messages, config, emit)
+        if not (schema and self._takes_format):
+            return (yield from ask(arguments))
+        native = dialect.format_arguments(schema.response_format, bool(self._tools))
+        try:
+            return (yield from ask(arguments | native))
+        except Exception as error:
+            names_it = any(word in str(error) for word in ("response_format", "json_schema"))
+            if not native or not (names_it or refusal_of(error) == "invalid"):
+                raise
+            is_unsupported = names_it and "support" in str(error)
+        reply = yield from ask(arguments)  # the prompt has the schema too, and it is checked
+        self._takes_format &= not is_unsupported
+        return reply
+
+    def _whole(
+        self,
+        messages: list[BaseMessage],
+        config: RunnableConfig,
+        emit: Emit | None,
+        arguments: dict[str, Any],
+    ) -> Emitting[Event, Reply]:
+        """A provider that runs tools itself may pause, and goes on when it is sent its reply."""
+        reply = yield from self._call(messages, config, emit, arguments)
+        for _ in range(MAX_PAUSES):
+            if finish_reason(begun := reply.message) != "pause_turn":
+                return reply
+            reply = yield from self._call([*messages, begun], config, emit, arguments)
+            usage = add_usage(begun.usage_metadata, reply.message.usage_metadata)
+            joined = {
+                "content": blocks_of(begun) + blocks_of(reply.message),
+                "usage_metadata": usage,
+            }
+            reply = reply._replace(message=reply.message.model_copy(update=joined))
+        raise EmptyReplyError(
+            f"The provider paused {MAX_PAUSES} times (pause_turn) with no answer."
+        )
+
+    def _call(
+        self,
+        messages: list[BaseMessage],
+        config: RunnableConfig,
+        emit: Emit | None,
+        arguments: dict[str, Any],
+    ) -> Emitting[Event, Reply]:
+        model, watcher = self._bound, None
+        if self._tools and not emit and self._may_stream(config):
+            config = merge_configs(config, {"callbacks": [watcher := StreamWatcher()]})
+        try:
+            if emit:
+                message = yield from _streamed(model, messages, config, arguments, emit)
+            else:
+                forms = partial(model.invoke, **arguments), partial(model.ainvoke, **arguments)
+                message = yield from either(*forms, messages, config)
+        except (KeyError, TypeError, ValidationError) as error:
+            if not self.dialect.family or "keyword argument" in str(error):  # the app's mistake
+                raise
+            raise EmptyReplyError(
+                f"The model's client could not read the reply ({type(error).__name__}). This "
+                "error's cause has the details."
+            ) from error
+        if reader := watcher and watcher.reader:
+            message = reader.with_whole_calls(message)
+        is_streamed = bool(emit or reader)
+        return normalised(message, messages, must_finish(self._models, message, is_streamed))
+
+    def _may_stream(self, config: RunnableConfig) -> bool:
+        """Whether LangChain may stream a call that was not asked to."""
+        if config.get("callbacks") or self._bound.__dict__.get("config"):
+            return True
+        return any(model.__dict__.get("streaming") or model.callbacks for model in self._models)
 
 
 def _streamed(
@@ -71,53 +140,16 @@ def _streamed(
 ) -> Emitting[Event, AIMessage]:
     forms = partial(model.stream, **arguments), as_async(partial(model.astream, **arguments))
     source = yield from either(*forms, messages, config)
-    next_chunk = Step(next, anext, (source, None))
-    chunks: list[Any] = []
+    next_chunk, reader = Step(next, anext, (source, None)), StreamReader()
     try:
         while (chunk := (yield next_chunk)) is not None:
-            chunks.append(chunk)
-            if text := text_of(chunk):
-                yield from emit(TextEvent(text))
+            for event in reader.feed(chunk):
+                yield from emit(event)
     except GeneratorExit:  # a flow that is being collected can do no I/O
         raise
     except BaseException:
-        yield from either(_close, _aclose, source)
+        yield Step(lambda: source.close(), lambda: source.aclose(), ())  # type: ignore[attr-defined]
         raise
-    return _merged(chunks)
-
-
-def _close(source: Any) -> None:
-    source.close()
-
-
-async def _aclose(source: Any) -> None:
-    await source.aclose()
-
-
-def _merged(chunks: list[Any]) -> AIMessage:
-    if not isinstance(chunks[0], AIMessageChunk):  # a model that cannot stream gives one message
-        return chunks[0]  # type: ignore[no-any-return]
-    if all(type(chunk.content) is str for chunk in chunks):
-        # Most chunks carry only text, and joining that is far cheaper than LangChain's merge.
-        text = "".join([chunk.content for chunk in chunks])
-        rest = [chunk for last, chunk in pairwise(chunks) if _adds_more_than_text(chunk, last)]
-        merged = add_ai_message_chunks(chunks[0], *rest)
-        merged.content = text
-    else:
-        merged = add_ai_message_chunks(*chunks)
-    return message_chunk_to_message(merged)  # type: ignore[return-value]
-
-
-def _adds_more_than_text(chunk: AIMessageChunk, last: AIMessageChunk) -> bool:
-    extras = chunk.tool_call_chunks or chunk.additional_kwargs or chunk.usage_metadata
-    metadata = chunk.response_metadata
-    return bool(extras or metadata != last.response_metadata or metadata.get("logprobs"))
-
-
-def empty_reply(reply: AIMessage) -> EmptyReplyError:
-    reason = "refusal" if reply.additional_kwargs.get("refusal") else finish_reason(reply)
-    return EmptyReplyError(
-        f"The model gave no answer (finish reason: {reason}). If it spent its output on "
-        "reasoning, raise the model's max_tokens (maxTokens) or lower its reasoning_effort "
-        "(reasoningEffort)."
-    )
+    for event in reader.flush():
+        yield from emit(event)
+    return reader.message()

@@ -23,6 +23,10 @@ class Reply:
     """The body that goes with a failing `status`. With status 200, a stream's only event."""
     delay: float = 0
     breaks_off: bool = False
+    finish: str | None = None
+    """The finish reason, in the provider's own words."""
+    body: str | None = None
+    """Sent as it is."""
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.replies = deque()
         self.requests = []
+        self.is_paused = False
         self.context_characters = None
         """Refuses a prompt whose messages, system prompt and tools are longer, as JSON."""
         self.expired_urls = set()
@@ -116,6 +121,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         self.server.requests.append(Received(self.path, headers, body, self.client_address[1]))
         wire = format_for(self.path, body)
+        wire.is_paused, self.server.is_paused = self.server.is_paused, False
         try:
             question = wire.check()
         except RefusedError as refusal:
@@ -134,10 +140,15 @@ class _Handler(BaseHTTPRequestHandler):
             reply = Reply(
                 json.dumps(_example(schema)) if schema else f"You said: {question[-200:]}"
             )
+        self.server.is_paused = reply.finish == "pause_turn"
         time.sleep(reply.delay)
         if reply.status != 200:
             return self._fail(
                 reply.status, reply.error or wire.error("scripted failure", reply.status)
+            )
+        if reply.body is not None:
+            return self._send(
+                200, wire.stream_type if wire.streams else "application/json", reply.body
             )
         if reply.error:
             return self._send(200, wire.stream_type, wire.sse(reply.error))

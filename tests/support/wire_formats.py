@@ -142,7 +142,8 @@ class ChatCompletions(Format):
 
     def envelope(self, kind, choice, reply=None):
         reason = reply and (
-            "length" if reply.out_of_tokens else "tool_calls" if reply.calls else "stop"
+            reply.finish
+            or ("length" if reply.out_of_tokens else "tool_calls" if reply.calls else "stop")
         )
         data = {"id": "chat-1", "object": kind, "created": 1, "model": self.body.get("model", "m")}
         data["choices"] = [{"index": 0, "finish_reason": reason, **choice}]
@@ -253,7 +254,7 @@ class Anthropic(Format):
             results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
             calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
             steps.append(("tool", results) if results else (message["role"], calls))
-        check_order(steps)
+        check_order(steps[:-1] if self.is_paused else steps)  # a paused reply is sent back last
         return text_in(messages[-1]["content"])
 
     def error(self, message, status=400, code=None):
@@ -285,7 +286,7 @@ class Anthropic(Format):
             "role": "assistant",
             "model": self.body["model"],
             "content": blocks,
-            "stop_reason": reason,
+            "stop_reason": reply.finish or reason,
             "stop_sequence": None,
             "usage": {"input_tokens": 6, "cache_read_input_tokens": 4, "output_tokens": 3},
         }
@@ -366,7 +367,9 @@ class Gemini(Format):
             "modelVersion": "gemini",
         }
         if reply:
-            data["candidates"][0]["finishReason"] = "MAX_TOKENS" if reply.out_of_tokens else "STOP"
+            data["candidates"][0]["finishReason"] = reply.finish or (
+                "MAX_TOKENS" if reply.out_of_tokens else "STOP"
+            )
             data["usageMetadata"] = {
                 "promptTokenCount": 10,
                 "candidatesTokenCount": 3,

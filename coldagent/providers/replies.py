@@ -1,0 +1,190 @@
+"""What comes from any chat model, in one form: streamed or not, whole, and with usable calls."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import ContextOverflowError, IncompleteStreamError
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, message_chunk_to_message
+from langchain_core.messages.ai import add_ai_message_chunks
+
+from coldagent.errors import EmptyReplyError
+from coldagent.events import Event, ReasoningEvent, TextEvent
+from coldagent.messages import (
+    FINISH_KEYS,
+    calls_of,
+    finish_reason,
+    ran_out_of_tokens,
+    reasoning_of,
+    refusal_in,
+    sendable,
+    text_of,
+    with_text,
+)
+from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
+from coldagent.providers.dialect import family_of
+from coldagent.thinking import ThinkSplitter, answer_in
+
+_CALL_BLOCKS = {"function_call", "invalid_tool_call", "tool_call", "tool_call_chunk", "tool_use"}
+_FAILURES = {"error", "failed", "aborted", "abort", "insufficient_system_resource"}
+
+
+class Reply(NamedTuple):
+    message: AIMessage
+    broken: frozenset[str] = frozenset()
+    """The ids of calls whose arguments were no JSON object. The message has them as `{}`."""
+
+
+class StreamReader:
+    """Chunks to events as they come, and to one message at the end."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Any] = []
+        self._calls = CallAssembler()
+        self._splitter = ThinkSplitter()
+
+    def feed(self, chunk: AIMessage) -> Iterable[Event]:
+        self._chunks.append(chunk)
+        for part in vars(chunk).get("tool_call_chunks", ()):
+            self._calls.add(part["index"], part["id"], part["name"], part["args"])
+        text = chunk.content
+        if type(text) is str and self._splitter.is_answering and not chunk.additional_kwargs:
+            return (TextEvent(text),) if text else ()
+        thought, text = self._splitter.feed(text_of(chunk))
+        return _events(reasoning_of(chunk) + thought, text)
+
+    def flush(self) -> Iterable[Event]:
+        return _events(*self._splitter.finish())
+
+    def message(self) -> AIMessage:
+        chunks = self._chunks
+        if not isinstance(chunks[0], AIMessageChunk):  # a model that cannot stream gives one
+            return chunks[0]  # type: ignore[no-any-return]
+        if all(type(chunk.content) is str for chunk in chunks):
+            # Most chunks carry only text, and joining that is far cheaper than LangChain's merge.
+            merged = add_ai_message_chunks(chunks[0], *_more_than_text(chunks))
+            merged.content = "".join([chunk.content for chunk in chunks])
+        else:
+            merged = add_ai_message_chunks(*chunks)
+        for key in (*FINISH_KEYS, "model_name"):  # said twice, LangChain would join the two
+            if key in merged.response_metadata:
+                said = [chunk.response_metadata.get(key) for chunk in chunks]
+                merged.response_metadata[key] = next(filter(None, reversed(said)), None)
+        return self.with_whole_calls(message_chunk_to_message(merged))
+
+    def with_whole_calls(self, message: Any) -> AIMessage:
+        """The message with the calls as they were really sent, for `normalised` to read."""
+        if calls := self._calls.calls:
+            as_sent = [{"id": c.id, "name": c.name, "args": c.arguments} for c in calls]
+            message = message.model_copy(update={"tool_calls": [], "invalid_tool_calls": as_sent})
+        return message  # type: ignore[no-any-return]
+
+
+class StreamWatcher(BaseCallbackHandler):
+    """Sees the chunks of a call that LangChain streams and merges on its own."""
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self.reader: StreamReader | None = None
+
+    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+        self.reader = None  # a retry or a fallback
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
+        if hasattr(chunk, "message"):
+            self.reader = self.reader or StreamReader()
+            self.reader.feed(chunk.message)
+
+
+def must_finish(models: Sequence[BaseChatModel], message: AIMessage, is_streamed: bool) -> bool:
+    """Whether a reply without a finish reason broke off. Some compatible servers send none."""
+    for model in models:
+        family = family_of(model)
+        if not family or model.require_finish_signal is False:
+            return False
+        if not (is_streamed or family == "ollama"):  # its client always streams
+            return False
+        if family == "openai" and not calls_of(message):  # the class checks this, if it is told to
+            return False
+    return True
+
+
+def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: bool) -> Reply:
+    """Raises unless the reply is whole and was not withheld."""
+    reason = finish_reason(message)
+    if cause := refusal_in(message):
+        raise EmptyReplyError(
+            f"The model refused to answer, or the provider's filter stopped it ({cause})."
+        )
+    if (reason or "").lower() in _FAILURES or (must_finish and not reason):
+        raise IncompleteStreamError(
+            f"The reply broke off (finish reason: {reason}). If this server never sends a finish "
+            "reason, set require_finish_signal to false in the model's options."
+        )
+    if (text := answer_in(text_of(message))) != text_of(message):
+        message = with_text(message, text)
+    if reason == "model_context_window_exceeded" and (calls_of(message) or not text.strip()):
+        raise ContextOverflowError("The prompt left the model no room for its answer.")
+    if calls_of(message) and ran_out_of_tokens(message):  # the last call may be cut short
+        raise empty_reply(message)
+    reply = _with_usable_calls(message, prompt) if calls_of(message) else Reply(message)
+    return Reply(sendable(reply.message), reply.broken)
+
+
+def empty_reply(reply: AIMessage) -> EmptyReplyError:
+    advice = (
+        " If it spent its output on reasoning, raise the model's max_tokens (maxTokens) or lower "
+        "its reasoning_effort (reasoningEffort)."
+    )
+    cause = f"The model gave no answer (finish reason: {finish_reason(reply)})."
+    return EmptyReplyError(cause + advice * ran_out_of_tokens(reply))
+
+
+def _with_usable_calls(message: AIMessage, prompt: Sequence[BaseMessage]) -> Reply:
+    """Every provider can be sent these calls again: each has an object and an id of its own."""
+    used = {call["id"] for earlier in prompt for call in calls_of(earlier)}
+    calls, broken, extras = [], set(), dict(message.additional_kwargs)
+    extras.pop("tool_calls", None)
+    for call in calls_of(message):
+        if not (id_ := call["id"]) or id_ in used:
+            id_ = new_call_id()
+            for key, by_id in extras.items():  # such as a signature of the call
+                if isinstance(by_id, dict) and call["id"] in by_id:
+                    extras[key] = {**by_id, id_: by_id[call["id"]]}
+        if (arguments := parse_arguments(call["args"])) is None:
+            broken.add(id_)
+        used.add(id_)
+        name = call["name"] or "unnamed"
+        calls.append({"name": name, "args": arguments or {}, "id": id_, "type": "tool_call"})
+    update = {"tool_calls": calls, "invalid_tool_calls": [], "additional_kwargs": extras}
+    if isinstance(message.content, list) and (broken or _ids(calls) != _ids(calls_of(message))):
+        # The clients make these blocks anew from `tool_calls`.
+        update["content"] = [
+            b for b in message.content if isinstance(b, str) or b.get("type") not in _CALL_BLOCKS
+        ]
+    return Reply(message.model_copy(update=update), frozenset(broken))
+
+
+def _ids(calls: list[Any]) -> list[str]:
+    return [call["id"] for call in calls]
+
+
+def _events(reasoning: str, text: str) -> list[Event]:
+    events: list[Event] = [ReasoningEvent(reasoning)] if reasoning else []
+    return [*events, TextEvent(text)] if text else events
+
+
+def _more_than_text(chunks: list[AIMessageChunk]) -> Iterator[AIMessageChunk]:
+    last = chunks[0].response_metadata
+    for chunk in chunks[1:]:
+        metadata = chunk.response_metadata
+        if (
+            chunk.additional_kwargs
+            or chunk.usage_metadata
+            or metadata != last
+            or "logprobs" in last
+        ):
+            yield chunk
+        last = metadata

@@ -1,0 +1,54 @@
+"""LangGraph's `interrupt()` inside a tool.
+
+A resumed graph runs its node again from the start, and answers each `interrupt()` by its position.
+So the paused turn must go on with the very calls that asked, and step over the answers that its
+finished calls have used.
+"""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+
+_MAX_PAUSED = 1000
+_paused: OrderedDict[object, list[BaseMessage]] = OrderedDict()
+"""The steps as they were: the stored ones may be redacted, and a stateless agent stores none."""
+
+
+def task_in(config: RunnableConfig) -> str | None:
+    """What names this run of a node, the same before and after a pause."""
+    given = config.get("configurable", {})
+    return given.get("checkpoint_ns") if "thread_id" in given else None
+
+
+def is_pause(error: BaseException) -> bool:
+    errors = sys.modules.get("langgraph.errors")
+    return errors is not None and isinstance(error, errors.GraphInterrupt)
+
+
+def hold(key: object, steps: list[BaseMessage]) -> None:
+    _paused[key] = steps
+    if len(_paused) > _MAX_PAUSED:
+        _paused.popitem(last=False)
+
+
+def take(key: object) -> list[BaseMessage] | None:
+    return _paused.pop(key, None)
+
+
+def skip_answers(count: int) -> None:
+    from langgraph.errors import GraphInterrupt
+    from langgraph.types import interrupt
+
+    for _ in range(count):
+        with suppress(GraphInterrupt):  # the waiting call then asks again
+            interrupt(None)
+
+
+def was_paused(steps: Sequence[BaseMessage], task: str | None) -> bool:
+    """Whether one of their calls waits for this task to be resumed."""
+    notes = (step.response_metadata for step in steps if task)
+    return any(each.get("task") == task and "progress" in each for each in notes)
