@@ -73,7 +73,7 @@ def test_a_loaded_history_goes_on(provider, name, kind, sqlite_url):
 @pytest.mark.parametrize("name", PROVIDERS)
 @pytest.mark.parametrize("kind", HISTORIES)
 def test_a_history_in_a_request(provider, name, kind):
-    agent = Agent(chat_model=provider.config(name), chat_memory=True)
+    agent = Agent(chat_model=provider.config(name))
     agent.chat([*HISTORIES[kind], ("user", "Next")])
     assert_all_sent(provider)
 

@@ -14,7 +14,7 @@ from coldagent.flow import Emitting, Flow, run, shielded
 from coldagent.memory.budget import Material, Prompt
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Addition
-from coldagent.memory.turns import Status, Turn
+from coldagent.memory.turns import Status, Turn, as_sent
 from coldagent.memory.words import query_in
 from coldagent.messages import (
     calls_of,
@@ -120,6 +120,8 @@ class Engine:
         if assistant.remembers and len(question) > 1:
             *sent, last = history.turns_from(question)
             earlier, question = not_yet_stored(sent, turns, self._redactor), last.messages
+        else:
+            question = as_sent(question)
         latest = None if earlier else self._interrupted(turns, question, config)
         self._addition = Addition(tail, earlier, latest)
         held = graph.take(self._pause_key(config)) if graph.task_in(config) else None
