@@ -33,6 +33,10 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
+def record_head(kind: str, id_: str) -> bytes:
+    return f'{{"v":{FORMAT},"{kind}":"{id_}"'.encode()
+
+
 def unreadable(
     problem: str = "is damaged", remedy: str = "Restore it, or discard it with memory.forget()"
 ) -> StoreError:
@@ -54,13 +58,13 @@ class Codec:
         self, kind: Literal["turn", "step", "note"], id_: str, body: dict[str, Any], place: str
     ) -> bytes:
         """`place` is authenticated: a sealed record moved anywhere else does not open."""
-        mark = f'{{"v":{FORMAT},"{kind}":"{id_}"'.encode()
+        head = record_head(kind, id_)
         plain = to_json(repaired(body), bytes_mode="base64", serialize_unknown=True)
         if not self._ciphers:
-            return b"%b,%b" % (mark, plain[1:])
+            return b"%b,%b" % (head, plain[1:])
         nonce = os.urandom(_NONCE_BYTES)
-        sealed = nonce + self._ciphers[0].encrypt(nonce, plain, mark + place.encode())
-        return b'%b,"sealed":"%b"}' % (mark, base64.b64encode(sealed))
+        sealed = nonce + self._ciphers[0].encrypt(nonce, plain, mark_of(head) + place.encode())
+        return b'%b,"sealed":"%b"}' % (head, base64.b64encode(sealed))
 
     def decode(self, record: bytes, place: str) -> dict[str, Any]:
         try:

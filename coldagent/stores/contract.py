@@ -4,7 +4,7 @@ and a profile for each user. What to keep, and what to send, is decided above it
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
@@ -114,9 +114,10 @@ class Page(NamedTuple):
 
 
 def span(
-    first: int, end: int, limit: int, since: int, record_at: Callable[[int], bytes]
+    first: int, end: int, limit: int, since: int, before: int, record_at: Callable[[int], bytes]
 ) -> tuple[int, int, bytes, list[bytes]]:
     """The first four fields of the page that `Store.read` gives."""
+    end = max(first, min(end, before))
     start = max(first, min(since, end), end - limit)
     anchor = mark_of(record_at(start - 1)) if start > first else b""
     return first, start, anchor, [record_at(position) for position in range(start, end)]
@@ -137,6 +138,8 @@ class Write(NamedTuple):
     """None leaves the expiry; infinity removes it."""
     own: bytes = b""
     """The mark by which to tell that this write was already applied."""
+    edits: Mapping[int, bytes] = {}
+    """Records to put in place of those at these positions. They must come with a new note."""
 
     @property
     def since(self) -> int:
@@ -163,15 +166,17 @@ class Store(ABC):
     can_trim = True
 
     @abstractmethod
-    def read(self, address: Address, limit: int, since: int = 0) -> Flow[Page]:
-        """The newest `limit` records, but none before the position `since`."""
+    def read(
+        self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING
+    ) -> Flow[Page]:
+        """The newest `limit` records from the position `since`, and before `before`."""
 
     @abstractmethod
     def write(self, address: Address, write: Write) -> Flow[bool]:
         """False if it is refused. One with `own` makes this the user's latest conversation."""
 
     @abstractmethod
-    def conversations(self, address: Address) -> Flow[list[str]]:
+    def conversations(self, address: Address, limit: int = EVERYTHING) -> Flow[list[str]]:
         """The user's conversations, most recently written first."""
 
     @abstractmethod

@@ -32,16 +32,20 @@ class CustomStore(Store):
         self._async_only = False
         self._markers = Markers()
 
-    def read(self, address: Address, limit: int, since: int = 0) -> Flow[Page]:
+    def read(
+        self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING
+    ) -> Flow[Page]:
         markers = self._markers.of(address)
         messages = yield from self._read(_session_id(address))
         notes = (yield from self._read(_note_id(address))) if self._summarizes and messages else []
-        part = span(0, len(messages), limit, since, lambda at: _to_record(messages[at]))
+        part = span(0, len(messages), limit, since, before, lambda at: _to_record(messages[at]))
         return Page(*part, _to_record(notes[-1]) if notes else b"", b"", markers)
 
     def write(self, address: Address, write: Write) -> Flow[bool]:
         if write.since < write.seen.end:
-            raise _unsupported("remove one turn")
+            raise _unsupported("remove or replace a turn")
+        if not write.records:
+            raise _unsupported("keep a title, or change a turn's metadata")
         page = yield from self.read(address, EVERYTHING, write.since)
         # Only clearing empties this store, and another process's marker is not seen here.
         if write.is_in(page) or (write.seen.end and not page.cursor.end):
@@ -61,7 +65,7 @@ class CustomStore(Store):
         for session in _session_id(address), _note_id(address):
             yield from self._clear(session)
 
-    def conversations(self, address: Address) -> Flow[list[str]]:
+    def conversations(self, address: Address, limit: int = EVERYTHING) -> Flow[list[str]]:
         raise _unsupported("list a user's conversations")
 
     def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import wraps
+from itertools import islice
 from math import inf
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -80,8 +81,8 @@ class InProcessStore(Store):
         self._markers = Markers()
 
     @_locked
-    def read(self, address: Address, limit: int, since: int = 0) -> Page:
-        return self._page(address, self._log(address), limit, since)
+    def read(self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING) -> Page:
+        return self._page(address, self._log(address), limit, since, before)
 
     @_locked
     def write(self, address: Address, write: Write) -> bool:
@@ -97,8 +98,8 @@ class InProcessStore(Store):
         if first == end and not note:
             self._remove(address)
             return True
-        new = {position: record for position, record in new.items() if position >= first}
-        gone = [*range(old.first, min(first, at)), *range(at, old.end)]
+        new = {where: record for where, record in {**write.edits, **new}.items() if where >= first}
+        gone = {*range(old.first, min(first, at)), *range(at, old.end), *(new.keys() & write.edits)}
         grown = sum(map(len, new.values())) - sum(len(log[position]) for position in gone)
         if old.size + grown > self._max_bytes:
             raise StoreError(
@@ -121,9 +122,13 @@ class InProcessStore(Store):
         return True
 
     @_locked
-    def conversations(self, address: Address) -> list[str]:
-        names = list(self._indexes.get(address.directory, ()))
-        return [name for name in reversed(names) if self._live(address.at(name))]
+    def conversations(self, address: Address, limit: int = EVERYTHING) -> list[str]:
+        now, logs = time.monotonic(), self._logs
+        names = reversed(self._indexes.get(address.directory, {}))
+        found = ((name, logs.get(address.at(name).chat)) for name in names)
+        return list(
+            islice((name for name, log in found if log and log[_Head].expires > now), limit)
+        )
 
     @_locked
     def swap_profile(self, address: Address, seen: bytes, new: bytes) -> bool:
@@ -146,9 +151,11 @@ class InProcessStore(Store):
         for name in [] if address.member else list(self._indexes.get(address.directory, ())):
             self._remove(address.at(name))
 
-    def _page(self, address: Address, log: _Log, limit: int, since: int) -> Page:
+    def _page(
+        self, address: Address, log: _Log, limit: int, since: int, before: int = EVERYTHING
+    ) -> Page:
         head = log[_Head]
-        part = span(head.first, head.end, limit, since, log.__getitem__)
+        part = span(head.first, head.end, limit, since, before, log.__getitem__)
         profile = self._profiles.get(address.profile, b"")
         return Page(*part, head.note, profile, self._markers.of(address))
 

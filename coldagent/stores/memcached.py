@@ -12,6 +12,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
+from itertools import islice
 from math import ceil, inf
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import urlsplit
@@ -92,11 +93,11 @@ class MemcachedStore(Store):
         self._locks = KeyedLocks()
 
     @_remote
-    def read(self, address: Address, limit: int, since: int = 0) -> Page:
+    def read(self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING) -> Page:
         listing, chat, profile, *markers = self._get(
             address.directory, address.chat, address.profile, *address.markers
         )
-        return _page(chat, _read_index(listing), limit, since, profile, markers)
+        return _page(chat, _read_index(listing), limit, since, before, profile, markers)
 
     @_remote
     def write(self, address: Address, write: Write) -> bool:
@@ -108,7 +109,7 @@ class MemcachedStore(Store):
                     address.directory, address.chat, *address.markers
                 )
                 index = _read_index(listing)
-                page = _page(chat, index, EVERYTHING, write.since, _Item(), markers)
+                page = _page(chat, index, EVERYTHING, write.since, EVERYTHING, _Item(), markers)
                 if write.is_in(page) or not write.fits(page):
                     return write.is_in(page)
                 # The index comes first: it may name a chat that is not there, never the reverse.
@@ -125,9 +126,12 @@ class MemcachedStore(Store):
         return True
 
     @_remote
-    def conversations(self, address: Address) -> list[str]:
+    def conversations(self, address: Address, limit: int = EVERYTHING) -> list[str]:
         index = _read_index(*self._get(address.directory))
-        return self._stored(address, index, list(reversed(index.expiries)))
+        names, found = reversed(index.expiries), list[str]()
+        while batch := list(islice(names, min(limit - len(found), _PRUNE_EVERY))):
+            found += self._stored(address, index, batch)
+        return found
 
     @_remote
     def swap_profile(self, address: Address, seen: bytes, new: bytes) -> bool:
@@ -243,16 +247,24 @@ def _read_chat(item: _Item, index: _Index) -> tuple[int, bytes, list[bytes]]:
 
 
 def _page(
-    chat: _Item, index: _Index, limit: int, since: int, profile: _Item, markers: list[_Item]
+    chat: _Item,
+    index: _Index,
+    limit: int,
+    since: int,
+    before: int,
+    profile: _Item,
+    markers: list[_Item],
 ) -> Page:
     first, note, records = _read_chat(chat, index)
-    part = span(first, first + len(records), limit, since, lambda at: records[at - first])
+    part = span(first, first + len(records), limit, since, before, lambda at: records[at - first])
     return Page(*part, note, profile.value, tuple(marker.value for marker in markers))
 
 
 def _written(chat: _Item, index: _Index, write: Write) -> tuple[bytes, int]:
     """The chat's value and flags after the write."""
     first, note, records = _read_chat(chat, index)
+    for position in write.edits.keys() & range(first, first + len(records)) if write.edits else ():
+        records[position - first] = write.edits[position]
     records[len(records) if write.at is None else write.at - first :] = write.records
     note = note if write.note is None else write.note
     start = write.first_kept(first, first + len(records), lambda at: records[at - first])

@@ -7,7 +7,7 @@ from coldagent.errors import StoreError
 from coldagent.flow import Flow
 from coldagent.stores import redis_scripts as scripts
 from coldagent.stores.codec import new_id
-from coldagent.stores.contract import Address, Page, Store, Write
+from coldagent.stores.contract import EVERYTHING, Address, Page, Store, Write
 from coldagent.stores.redis_clients import Clients
 from coldagent.stores.redis_list import RedisList, keys_of
 
@@ -21,8 +21,10 @@ class RedisStore(Store):
         self.clients = clients
         self.label = clients.label
 
-    def read(self, address: Address, limit: int, since: int = 0) -> Flow[Page]:
-        return RedisList(self.clients, address).read(limit, since)
+    def read(
+        self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING
+    ) -> Flow[Page]:
+        return RedisList(self.clients, address).read(limit, since, before)
 
     def write(self, address: Address, write: Write) -> Flow[bool]:
         if others := (yield from RedisList(self.clients, address).write(write)):
@@ -30,8 +32,13 @@ class RedisStore(Store):
                 yield from self._live(address, [name.decode() for name in others])
         return others is not None
 
-    def conversations(self, address: Address) -> Flow[list[str]]:
-        return (yield from self._live(address, (yield from self._names(address))))
+    def conversations(self, address: Address, limit: int = EVERYTHING) -> Flow[list[str]]:
+        asked = limit
+        while True:
+            names = yield from self._names(address, asked)
+            if len(live := (yield from self._live(address, names))) >= limit or len(names) < asked:
+                return live[:limit]
+            asked = min(4 * asked, EVERYTHING)
 
     def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:
         return bool(
@@ -50,10 +57,10 @@ class RedisStore(Store):
     def disconnect(self) -> None:
         self.clients.disconnect()
 
-    def _names(self, address: Address) -> Flow[list[str]]:
-        listed = yield from self.clients.run(scripts.NAMES, keys_of(address.directory))
+    def _names(self, address: Address, limit: int = EVERYTHING) -> Flow[list[str]]:
+        listed = yield from self.clients.run(scripts.NAMES, keys_of(address.directory), limit - 1)
         # The default conversation may be unlisted: LangChain's own class keeps no index.
-        return list(dict.fromkeys([*(name.decode() for name in listed), ""]))
+        return list(dict.fromkeys([*(name.decode() for name in listed), ""]))[:limit]
 
     def _live(self, address: Address, names: list[str]) -> Flow[list[str]]:
         """Those that exist. The others leave the index."""

@@ -38,10 +38,10 @@ class RedisList(RedisChatMessageHistory):
         address = self._address
         return [self.key, *keys_of(address.note, address.key("first", address.conversation), *more)]
 
-    def read(self, limit: int, since: int) -> Flow[Page]:
+    def read(self, limit: int, since: int, before: int) -> Flow[Page]:
         keys = self.key_list(self._address.profile, *self._address.markers)
         first, start, anchor, records, note, profile, markers = yield from self._clients.run(
-            scripts.READ, keys, limit, since
+            scripts.READ, keys, f"{limit} {since} {before}"
         )
         return Page(first, start, anchor, records[::-1], note, profile, tuple(markers.split(b" ")))
 
@@ -51,6 +51,8 @@ class RedisList(RedisChatMessageHistory):
         ttl = "" if write.ttl is None else -1 if write.ttl == inf else ceil(write.ttl * 1000)
         # One argument, since each costs the client time.
         numbers = f"{seen.end} {'' if write.at is None else write.at} {write.keep_from} {ttl}"
+        edits = [part for edit in write.edits.items() for part in edit]
+        numbers += f" {len(edits)}"
         state = seen.newest + seen.note + b" ".join(seen.markers)
         others = yield from self._clients.run(
             scripts.WRITE,
@@ -58,6 +60,7 @@ class RedisList(RedisChatMessageHistory):
             b"\n".join([numbers.encode(), write.own, state]),
             address.conversation,
             b"=" if write.note is None else write.note,
+            *edits,
             *write.records,
         )
         return None if others == 0 else others

@@ -29,8 +29,8 @@ local finish = first + call('LLEN', chat)
 local function mark_at(position)
   return position >= first and mark(call('LINDEX', chat, finish - 1 - position)) or ''
 end
-local function records_from(position)
-  return position < finish and call('LRANGE', chat, 0, finish - 1 - position) or {{}}
+local function records(from, before)
+  return from < before and call('LRANGE', chat, finish - before, finish - 1 - from) or {{}}
 end
 local markers = {{}}
 for i = 5, #KEYS do markers[i - 4] = call('GET', KEYS[i]) or '' end
@@ -40,8 +40,10 @@ markers = table.concat(markers, ' ')
 READ = _script(
     _LOG
     + """
-local start = math.max(first, math.min(ARGV[2], finish), finish - ARGV[1])
-return {first, start, mark_at(start - 1), records_from(start),
+local limit, since, before = string.match(ARGV[1], '(%d+) (%d+) (%d+)')
+before = math.max(first, math.min(finish, before))
+local start = math.max(first, math.min(since, before), before - limit)
+return {first, start, mark_at(start - 1), records(start, before),
         call('GET', note) or '', call('GET', KEYS[4]) or '', markers}
 """
 )
@@ -53,10 +55,10 @@ WRITE = _script(
     _LOG
     + """
 local index, name, new_note = KEYS[4], ARGV[2], ARGV[3]
-local seen, at, keep_from, ttl, own, state =
-  string.match(ARGV[1], '^(%d+) (%d*) (%d+) (%S*)\\n([^\\n]*)\\n(.*)$')
+local seen, at, keep_from, ttl, edits, own, state =
+  string.match(ARGV[1], '^(%d+) (%d*) (%d+) (%S*) (%d+)\\n([^\\n]*)\\n(.*)$')
 seen, at, keep_from = tonumber(seen), tonumber(at), tonumber(keep_from)
-for _, record in ipairs(own ~= '' and records_from(at or seen) or {}) do
+for _, record in ipairs(own ~= '' and records(at or seen, finish) or {}) do
   if mark(record) == own then return {} end
 end
 if seen < first or seen > finish or (at and seen ~= finish) then return 0 end
@@ -66,9 +68,12 @@ ttl = tonumber(ttl) or call('PTTL', finish > first and chat or note)
 local latest, index_ttl = call('ZRANGE', index, -1, -1, 'WITHSCORES'), call('PTTL', index)
 
 if new_note == '' then call('DEL', note) elseif new_note ~= '=' then call('SET', note, new_note) end
+for i = 4, edits + 3, 2 do
+  if tonumber(ARGV[i]) >= first then call('LSET', chat, finish - 1 - ARGV[i], ARGV[i + 1]) end
+end
 if at then call('LTRIM', chat, finish - at, -1); finish = at end
-for i = 4, #ARGV do call('LPUSH', chat, ARGV[i]) end
-finish = finish + #ARGV - 3
+for i = edits + 4, #ARGV do call('LPUSH', chat, ARGV[i]) end
+finish = finish + #ARGV - 3 - edits
 for position = keep_from, keep_from > first and finish - 1 or -1 do
   local head = string.sub(mark_at(position), 1, 18)
   if string.find(head, '"turn"', 1, true) or string.find(head, '"human"', 1, true) then
@@ -120,7 +125,7 @@ for i = 1, #ARGV - 1 do call('ZREM', KEYS[1], ARGV[i]) end
 call('SET', KEYS[#KEYS], ARGV[#ARGV], 'EX', {MARKER_SECONDS})
 """)
 
-NAMES = _script("return call('ZRANGE', KEYS[1], 0, -1, 'REV')")
+NAMES = _script("return call('ZRANGE', KEYS[1], 0, ARGV[1], 'REV')")
 
 SWAP = _script("""
 if (call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end

@@ -93,8 +93,8 @@ class SQLiteStore(Store):
         _stores.add(self)
 
     @_transaction(writes=False)
-    def read(self, address: Address, limit: int, since: int = 0) -> Page:
-        return self._page(address, self._chat(address), limit, since)
+    def read(self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING) -> Page:
+        return self._page(address, self._chat(address), limit, since, before)
 
     @_transaction(writes=True)
     def write(self, address: Address, write: Write) -> bool:
@@ -123,6 +123,10 @@ class SQLiteStore(Store):
             self._execute("DELETE FROM coldagent_records WHERE chat = ? AND position > ?", id_, at)
         rows = [(id_, position, new) for position, new in enumerate(write.records, at + 1)]
         self._open().executemany("INSERT INTO coldagent_records VALUES (?, ?, ?)", rows)
+        self._open().executemany(
+            "UPDATE coldagent_records SET record = ? WHERE chat = ? AND position = ?",
+            [(record, id_, position + 1) for position, record in write.edits.items()],
+        )
         if (first := write.first_kept(chat.first, end, partial(self._record, id_))) > chat.first:
             self._execute(
                 "DELETE FROM coldagent_records WHERE chat = ? AND position <= ?", id_, first
@@ -136,10 +140,11 @@ class SQLiteStore(Store):
         self._remove(address)
 
     @_transaction(writes=False)
-    def conversations(self, address: Address) -> list[str]:
+    def conversations(self, address: Address, limit: int = EVERYTHING) -> list[str]:
         rows = self._execute(
-            f"SELECT name FROM coldagent_chats WHERE owner = ? AND {_LIVE} ORDER BY recency DESC",
-            *(address.directory, time.time()),
+            f"SELECT name FROM coldagent_chats WHERE owner = ? AND {_LIVE} "
+            "ORDER BY recency DESC LIMIT ?",
+            *(address.directory, time.time(), limit),
         )
         return [row[0] for row in rows]
 
@@ -227,12 +232,15 @@ class SQLiteStore(Store):
         ).fetchone()
         return _Chat(*row or ())
 
-    def _page(self, address: Address, chat: _Chat, limit: int, since: int) -> Page:
-        start = max(chat.first, min(since, chat.end), chat.end - limit)
+    def _page(
+        self, address: Address, chat: _Chat, limit: int, since: int, before: int = EVERYTHING
+    ) -> Page:
+        end = max(chat.first, min(chat.end, before))
+        start = max(chat.first, min(since, end), end - limit)
         rows = self._execute(
-            "SELECT record FROM coldagent_records WHERE chat = ? AND position >= ? "
+            "SELECT record FROM coldagent_records WHERE chat = ? AND position BETWEEN ? AND ? "
             "ORDER BY position",
-            *(chat.id, start),
+            *(chat.id, start, end),
         )
         records = [row[0] for row in rows]
         anchor = mark_of(records.pop(0)) if start > chat.first else b""
