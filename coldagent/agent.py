@@ -19,7 +19,7 @@ from coldagent.memory.archive import Archive
 from coldagent.memory.controls import Memory
 from coldagent.memory.preferences import Preferences, set_persona
 from coldagent.providers.resolve import resolve_model
-from coldagent.request import OMITTED, Id, RequestLike, UserId, persona_text
+from coldagent.request import OMITTED, Id, RequestLike, TurnOptions, UserId, persona_text
 from coldagent.streams import AsyncChatStream, ChatStream
 from coldagent.turn.assistant import Assistant
 from coldagent.turn.delegate import DelegationTool, delegation_tool
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
     from coldagent.config.settings import Settings
     from coldagent.response import ChatResponse, Preview
+    from coldagent.turn.approval import Answers
 
 
 class Agent(Runnable[RequestLike, AIMessage]):
@@ -73,6 +74,8 @@ class Agent(Runnable[RequestLike, AIMessage]):
         self._assistant = assistant = Assistant(keys, model, context)
         model_name = assistant.model.dialect.model_name
         self._archive = archive = Archive(memory, keys.name, model_name, summary_model, context)
+        if assistant.gates and not archive.store.can_trim:
+            raise ConfigError("needs_approval: a custom store cannot hold a waiting turn.")
         tools = assistant.toolbox.tools if assistant.toolbox else []
         delegates = {t.name: t.agent.memory for t in tools if isinstance(t, DelegationTool)}
         self.memory = Memory(archive, delegates)
@@ -81,36 +84,110 @@ class Agent(Runnable[RequestLike, AIMessage]):
         self.runnable = TurnWithHistory(assistant, archive.history, needs_session)
 
     def chat(
-        self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
+        self,
+        request: RequestLike,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        **options: Unpack[TurnOptions],
     ) -> ChatResponse:
         """One turn. It is stored before this returns."""
-        turn = self.runnable.turn(request, user_id, conversation)
+        turn = self.runnable.turn(request, user_id, conversation, options)
         return flow.run(turn.run(None, streaming=False))
 
     async def achat(
-        self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
+        self,
+        request: RequestLike,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        **options: Unpack[TurnOptions],
     ) -> ChatResponse:
-        turn = self.runnable.turn(request, user_id, conversation)
+        turn = self.runnable.turn(request, user_id, conversation, options)
         return await flow.arun(turn.run(None, streaming=False))
 
     def chat_stream(
-        self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
+        self,
+        request: RequestLike,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        **options: Unpack[TurnOptions],
     ) -> ChatStream:
         """The reply's text as it comes. `.response` is there once it ends."""
-        turn = self.runnable.turn(request, user_id, conversation)
-        return ChatStream(flow.stream(turn.run(None, streaming=True)))
+        return ChatStream(self.runnable.turn(request, user_id, conversation, options))
 
     def achat_stream(
-        self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
+        self,
+        request: RequestLike,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        **options: Unpack[TurnOptions],
     ) -> AsyncChatStream:
-        turn = self.runnable.turn(request, user_id, conversation)
-        return AsyncChatStream(flow.astream(turn.run(None, streaming=True)))
+        return AsyncChatStream(self.runnable.turn(request, user_id, conversation, options))
+
+    def resume(
+        self,
+        answers: Answers,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> ChatResponse:
+        """Answer waiting calls by id, with True, False or a reason to decline, from any process.
+
+        The turn goes on once all of them are answered.
+        """
+        return self.chat({"resume": answers}, user_id, conversation=conversation, context=context)
+
+    async def aresume(
+        self,
+        answers: Answers,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> ChatResponse:
+        return await self.achat(
+            {"resume": answers}, user_id, conversation=conversation, context=context
+        )
+
+    def resume_stream(
+        self,
+        answers: Answers,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> ChatStream:
+        """`resume`, with the reply as it comes."""
+        return self.chat_stream(
+            {"resume": answers}, user_id, conversation=conversation, context=context
+        )
+
+    def aresume_stream(
+        self,
+        answers: Answers,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> AsyncChatStream:
+        return self.achat_stream(
+            {"resume": answers}, user_id, conversation=conversation, context=context
+        )
 
     def _preview(
-        self, request: RequestLike, user_id: UserId = OMITTED, *, conversation: Id | None = None
+        self,
+        request: RequestLike,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: Id | None = None,
+        **options: Unpack[TurnOptions],
     ) -> flow.Flow[Preview]:
         """What `chat` would send. It calls no chat model and writes nothing."""
-        return self.runnable.turn(request, user_id, conversation).preview()
+        return self.runnable.turn(request, user_id, conversation, options).preview()
 
     def _system_message(self, text: str, user_id: UserId = OMITTED) -> flow.Flow[None]:
         """Set the persona; with a user, store it for that user only. "" removes it."""

@@ -23,7 +23,6 @@ from coldagent.turn.engine import Engine
 
 if TYPE_CHECKING:
     from coldagent.config.settings import Settings
-    from coldagent.events import Output
     from coldagent.memory.history import History
     from coldagent.response import ChatResponse
 
@@ -47,16 +46,16 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
         self.name = "ChatModel"
 
     def chat(self, request: RequestLike) -> ChatResponse:
-        return flow.run(self._turn(request, streaming=False))
+        return flow.run(self._turn(request).run(None, streaming=False))
 
     async def achat(self, request: RequestLike) -> ChatResponse:
-        return await flow.arun(self._turn(request, streaming=False))
+        return await flow.arun(self._turn(request).run(None, streaming=False))
 
     def chat_stream(self, request: RequestLike) -> ChatStream:
-        return ChatStream(flow.stream(self._turn(request, streaming=True)))
+        return ChatStream(self._turn(request))
 
     def achat_stream(self, request: RequestLike) -> AsyncChatStream:
-        return AsyncChatStream(flow.astream(self._turn(request, streaming=True)))
+        return AsyncChatStream(self._turn(request))
 
     def invoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -96,5 +95,5 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
         archive = Archive(None, None, assistant.model.dialect.model_name, self.runnable, Context())
         return assistant, archive.history(OMITTED)
 
-    def _turn(self, request: RequestLike, streaming: bool) -> flow.Emitting[Output, ChatResponse]:
-        return Engine(*self._stateless, parse_request(request)).run(None, streaming=streaming)
+    def _turn(self, request: RequestLike) -> Engine:
+        return Engine(*self._stateless, parse_request(request))

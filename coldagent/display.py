@@ -45,6 +45,11 @@ def call_html(name: str, arguments: object, result: str, failed: bool) -> str:
     return _details(f"{name}({_json(arguments)})" + " failed" * failed, _plain(result))
 
 
+def waiting_html(id_: str, name: str, arguments: object) -> str:
+    hint = f"Waits for approval. Answer with agent.resume({{{id_!r}: True}}, ...)"
+    return _frame(_card("tool", _plain(f"{name}({_json(arguments)})") + _caption(hint)))
+
+
 def history_html(
     older: Sequence[BaseMessage], window: Sequence[BaseMessage], summary: str | None
 ) -> str:

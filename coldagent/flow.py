@@ -120,10 +120,11 @@ def with_variable(variable: ContextVar[Any], value: object, flow: Emitting[E, T]
             outer = variable.get()  # the reader may resume it from another context
 
 
-def parallel(flows: Sequence[Flow[E]]) -> Emitting[E, None]:
-    """Run flows at the same time, and emit each one's result when it is ready."""
+def parallel(flows: Sequence[Flow[E | None]]) -> Emitting[E, None]:
+    """Run flows at the same time, and emit each one's result, if any, when it is ready."""
     if len(flows) == 1:
-        yield (yield from flows[0])
+        if (result := (yield from flows[0])) is not None:
+            yield result
         return
     jobs: list[Any] = yield Step(_start_threads, _start_tasks, (flows,))
     try:
@@ -131,7 +132,8 @@ def parallel(flows: Sequence[Flow[E]]) -> Emitting[E, None]:
             finished, _ = yield Step(_wait, _await, (jobs,))
             for job in [job for job in jobs if job in finished]:
                 jobs.remove(job)
-                yield job.result()
+                if (result := job.result()) is not None:
+                    yield result
     finally:
         for job in jobs:
             job.cancel()

@@ -1,9 +1,12 @@
 """What a caller sends: the request, and who is asking."""
 
+import inspect
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, ClassVar, Final
+from types import MappingProxyType
+from typing import Any, ClassVar, Final, Self, TypedDict
 from uuid import UUID
 
 from langchain_core.messages import (
@@ -21,6 +24,7 @@ from coldagent.transcripts import read_transcript
 MAX_REQUEST_CHARACTERS = 16_000_000
 MAX_ID_CHARACTERS = 256
 MAX_NESTING = 32
+MAX_METADATA_CHARACTERS = 16_000
 
 RequestLike = str | Mapping[str, Any] | BaseMessage | PromptValue | Sequence[Any]
 
@@ -45,6 +49,34 @@ class Caller:
 
     user_id: str | None = None
     conversation: str | None = None
+
+    @property
+    def context(self) -> Mapping[str, Any]:
+        """The request's `context`. It is no field, so that reprs and tracers leave it out."""
+        return vars(self).get("_context", MappingProxyType({}))  # type: ignore[no-any-return]
+
+    def with_context(self, context: Mapping[str, Any]) -> Self:
+        vars(copy := replace(self))["_context"] = context
+        return copy
+
+
+def caller_parameter(function: Any) -> str | None:
+    """The name of its parameter that is annotated `Caller`, or else is named so."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return None
+    typed = (name for name, each in parameters.items() if "Caller" in str(each.annotation))
+    return next(typed, "caller" if "caller" in parameters else None)
+
+
+class TurnOptions(TypedDict, total=False):
+    metadata: Mapping[str, Any] | None
+    """JSON that is stored with the turn, and never sent."""
+    replace: str | None
+    """A turn's id. This turn takes the place of that one and all later ones, if it succeeds."""
+    context: Mapping[str, Any] | None
+    """Values for `caller.context`, which are never stored or sent."""
 
 
 def id_text(value: object, what: str) -> str:
@@ -71,33 +103,95 @@ class Request:
     persona: str | None = field(default=None, repr=False)
     """Replaces the agent's."""
     schema: Any = None
+    metadata: dict[str, Any] | None = field(default=None, repr=False)
+    replace: str | None = None
+    context: Mapping[str, Any] | None = field(default=None, repr=False)
+    answers: Mapping[str, bool | str] | None = field(default=None, repr=False)
+    """To the calls that wait for approval. A request with these has no messages."""
 
 
 class _RequestKeys(Keys):
     synonyms: ClassVar[Mapping[str, str]] = {"schema": "reply_schema"}
 
-    user_message: Any
+    user_message: Any = None
+    resume: Any = None
+    metadata: Any = None
+    replace: Any = None
     system_message: Any = None
     reply_schema: Any = None  # pydantic keeps the name `schema` for itself
 
     @classmethod
     def hint(cls, unknown_key: object) -> str:
-        return suggest(unknown_key, ["user_message", "system_message", "schema"])
+        return suggest(
+            unknown_key,
+            ["user_message", "system_message", "schema", "metadata", "replace", "resume"],
+        )
 
 
 class _UserMessageKeys(Keys):
     message: Any
 
 
-def parse_request(given: RequestLike) -> Request:
+def parse_request(given: RequestLike, options: Mapping[str, Any] = {}) -> Request:
+    if unknown := min(options.keys() - TurnOptions.__annotations__.keys(), default=None):
+        raise RequestError(
+            f"An agent takes no '{unknown}' argument, only metadata, replace and context. Set "
+            "model keys on its ChatModel, and pass the user as user_id or session_id."
+        )
     if not isinstance(given, Mapping):
-        return _from_messages(given)
+        return _with_options(_from_messages(given), options) if options else _from_messages(given)
     keys = _RequestKeys.parse(given, path="request", error=RequestError)
+    options = {"metadata": keys.metadata, "replace": keys.replace, **options}
+    if "resume" in keys.model_fields_set:
+        if len(keys.model_fields_set) > 1 or options["metadata"] or options["replace"]:
+            raise RequestError("resume takes only the answers, and a context.")
+        return _with_options(Request([], answers=_answers(keys.resume)), options)
+    if "user_message" not in keys.model_fields_set:
+        raise RequestError("request.user_message: Field required.")
     if isinstance(said := keys.user_message, Mapping):
         said = _UserMessageKeys.parse(said, path="request.user_message", error=RequestError).message
-    request = _from_messages(said)
     persona = None if keys.system_message is None else persona_text(keys.system_message)
-    return Request(request.messages, request.instructions, persona, keys.reply_schema)
+    request = replace(_from_messages(said), persona=persona, schema=keys.reply_schema)
+    return _with_options(request, options)
+
+
+def _with_options(request: Request, options: Mapping[str, Any]) -> Request:
+    metadata, turn_id, context = map(options.get, ("metadata", "replace", "context"))
+    if not isinstance(context, Mapping | None):
+        raise RequestError(f"context must be a dict, not {type(context).__name__}.")
+    return replace(
+        request,
+        metadata=None if metadata is None else checked_metadata(metadata),
+        replace=None if turn_id is None else id_text(turn_id, "turn id"),
+        context=context,
+    )
+
+
+def _answers(given: object) -> dict[str, bool | str]:
+    is_dict = isinstance(given, Mapping) and given
+    if not is_dict or not all(isinstance(answer, bool | str) for answer in is_dict.values()):
+        raise RequestError("resume needs a dict from a call's id to True, False or a reason.")
+    return json_object(given, "The answers", MAX_METADATA_CHARACTERS)
+
+
+def checked_metadata(given: object) -> dict[str, Any]:
+    return json_object(given, "Metadata", MAX_METADATA_CHARACTERS)
+
+
+def json_object(given: object, what: str, limit: int) -> dict[str, Any]:
+    """A copy, as it will be read back from a store."""
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise RequestError(f"{what} must be a dict with text keys.")
+    check_size(dict(given))
+    try:
+        text = json.dumps(dict(given), allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise RequestError(
+            f"{what} must be JSON values: text, numbers, booleans, lists or dicts."
+        ) from None
+    if len(text) > limit:
+        raise RequestError(f"{what} may have at most {limit:,} characters of JSON.")
+    return json.loads(text)  # type: ignore[no-any-return]
 
 
 def persona_text(text: object) -> str:
@@ -141,7 +235,7 @@ def check_size(content: object) -> None:
 def _characters(value: object, levels: int) -> int:
     if isinstance(value, str | bytes):
         return len(value)
-    if not isinstance(value, dict | list):
+    if not isinstance(value, dict | list | tuple):
         return 1
     if not levels:
         raise RequestError(f"The content is nested more than {MAX_NESTING} levels deep.")

@@ -24,6 +24,13 @@ class Usage:
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.output_tokens + other.output_tokens,
+        )
+
     @classmethod
     def of(cls, reply: AIMessage) -> Self:
         if not (usage := reply.usage_metadata):
@@ -45,6 +52,18 @@ class ToolExecution:
 
 
 @dataclass(frozen=True)
+class PendingCall:
+    """A call that waits for approval. If it runs, it runs with these arguments."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        return display.waiting_html(self.id, self.name, self.arguments)
+
+
+@dataclass(frozen=True)
 class ChatResponse:
     message: str = field(repr=False)
     metadata: dict[str, str | None]
@@ -57,6 +76,10 @@ class ChatResponse:
     """The validated value, when the request has a schema."""
     sources: "Sequence[Document]" = field(default_factory=list, repr=False)
     """The retriever's passages that were in the prompt."""
+    turn_id: str | None = None
+    """None if the turn was not stored."""
+    pending: list[PendingCall] = field(default_factory=list)
+    """The calls that the turn waits on. `resume` answers them."""
 
     @property
     def toolExecutionRequests(self) -> list[ToolExecution]:
@@ -76,7 +99,8 @@ class ChatResponse:
             calls=[
                 display.call_html(call.name, call.arguments, call.result, call.is_error)
                 for call in self.tool_execution_requests
-            ],
+            ]
+            + [call._repr_html_() for call in self.pending],
             sources=[source.page_content for source in self.sources],
             facts=facts,
         )

@@ -144,7 +144,7 @@ def test_no_call_exceeds_max_tokens_whatever_is_turned_on(turns, limit, memory):
     meter, _ = scripted(memory=None, tools=[look_up])
 
     def tokens(prompt):
-        return meter.preview([*prompt, HumanMessage("x")]).tokens - 6
+        return meter.preview([*prompt, AIMessage("x"), HumanMessage("x")]).tokens - 12
 
     def least_needed():
         """What no cut can shorten: the persona, the question, the calls and a mark for each."""

@@ -21,7 +21,7 @@ MAX_VALUES = 50_000
 MAX_DEPTH = 50
 # A half-written line would otherwise turn these off without a word.
 _NEVER_BLANK = {"chatmemory", "persistentstore", "persistencestore", "redact", "ttl"}
-_NEVER_BLANK |= {"approvetool", "inputguardrails", "outputguardrails"}
+_NEVER_BLANK |= {"approvetool", "needsapproval", "inputguardrails", "outputguardrails"}
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^{}]*))?\}")
 
 

@@ -11,6 +11,7 @@ class AgentArguments(TypedDict, total=False):
     name: str | None
     tools: Sequence[object]
     approve_tool: Callable[..., object] | str | None
+    needs_approval: Sequence[object] | Callable[..., object] | str
     max_tool_rounds: int
     input_guardrails: Sequence[object]
     output_guardrails: Sequence[object]

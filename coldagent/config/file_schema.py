@@ -38,7 +38,7 @@ _IN_FILES = {
     "response_format": _any_of({"enum": ["text", "json"]}, {"type": "object"}),
     "streaming_handler": _any_of(_TEXT, {"type": "object"}),
     **dict.fromkeys(("input_guardrails", "output_guardrails"), _list_of(_TEXT)),
-    **dict.fromkeys(("encryption_key", "stop"), _any_of(_TEXT, _list_of(_TEXT))),
+    **dict.fromkeys(("encryption_key", "needs_approval", "stop"), _any_of(_TEXT, _list_of(_TEXT))),
     **dict.fromkeys(("approve_tool", "cfc", "config_file", "embeddings"), _TEXT),
     **dict.fromkeys(("persistent_store", "retriever", "token_counter"), _TEXT),
 }

@@ -156,6 +156,7 @@ class AgentKeys(Keys):
     name: Name | None = None
     tools: OneOrMany[Any] = Field(default=[], repr=False)
     approve_tool: Any = None
+    needs_approval: OneOrMany[Any] = Field(default=[])
     max_tool_rounds: int = Field(default=10, ge=1)
     input_guardrails: OneOrMany[Any] = Field(default=[])
     output_guardrails: OneOrMany[Any] = Field(default=[])

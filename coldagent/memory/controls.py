@@ -1,17 +1,25 @@
 """`agent.memory`: reading, exporting and erasing what is kept about a user."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
-from langchain_core.messages import BaseMessage, message_to_dict
+from langchain_core.messages import BaseMessage
 
 from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
+from coldagent.memory import transcript
 from coldagent.memory.archive import Archive
+from coldagent.memory.calls import pending_in
+from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
+from coldagent.memory.note import Note
+from coldagent.memory.transcript import Conversation
+from coldagent.memory.turns import Turn
 from coldagent.request import OMITTED, Id, UserId
+from coldagent.response import PendingCall
 from coldagent.stores.codec import FORMAT
-from coldagent.stores.contract import unescape
+from coldagent.stores.contract import EVERYTHING, unescape
 
 
 class Memory:
@@ -33,7 +41,7 @@ class Memory:
         """Remove the latest turn and return its messages, or [] if there is none."""
         history = self._archive.history(user_id, conversation)
         turn = yield from history.keeper.undo(history.log)
-        return [message.model_copy(deep=True) for message in turn.messages] if turn else []
+        return turn.messages if turn else []
 
     def _clear(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> Flow[None]:
         """Remove one conversation and its summary, here and in delegates. Preferences stay."""
@@ -55,6 +63,51 @@ class Memory:
         log = self._archive.history(user_id).log
         return [unescape(name) for name in (yield from log.store.conversations(log.address))]
 
+    def _recent(
+        self, user_id: UserId = OMITTED, limit: int | None = None
+    ) -> Flow[list[Conversation]]:
+        """The user's conversations, newest first, each with `name`, `title` and `updated_at`."""
+        log, found = self._archive.history(user_id).log, []
+        for name in (yield from log.store.conversations(log.address, _count(limit))):
+            found.append(
+                (yield from transcript.describe(self._archive.history(user_id, unescape(name))))
+            )
+        return found
+
+    def _set_title(
+        self, title: str, user_id: UserId = OMITTED, conversation: Id | None = None
+    ) -> Flow[None]:
+        """Name a conversation. With "", its title is the start of its first question again."""
+        return transcript.set_title(self.history(user_id, conversation), title)
+
+    def _turns(
+        self,
+        user_id: UserId = OMITTED,
+        conversation: Id | None = None,
+        *,
+        before: str | None = None,
+        limit: int | None = None,
+    ) -> Flow[list[Turn]]:
+        """The newest `limit` turns before the one with the id `before`, oldest first."""
+        return transcript.page_of(self.history(user_id, conversation).log, before, _count(limit))
+
+    def _annotate(
+        self,
+        turn_id: str,
+        mapping: Mapping[str, Any],
+        user_id: UserId = OMITTED,
+        conversation: Id | None = None,
+    ) -> Flow[None]:
+        """Merge into a turn's `metadata`. A value of None removes its key."""
+        return transcript.annotate(self.history(user_id, conversation), turn_id, mapping)
+
+    def _pending(
+        self, user_id: UserId = OMITTED, conversation: Id | None = None
+    ) -> Flow[list[PendingCall]]:
+        """The calls that wait for this user's approval."""
+        history = self._archive.history(user_id, conversation)
+        return deepcopy(pending_in(history.latest((yield from history.load()))))
+
     def _export(self, user_id: UserId = OMITTED) -> Flow[dict[str, Any]]:
         """Everything that is kept about the user, ready for `json.dumps`."""
         user, conversations = self._user(user_id), []
@@ -62,10 +115,11 @@ class Memory:
         for name in (yield from self._conversations(user_id)):
             tail = yield from self._archive.history(user_id, name).log.whole()
             turns = [turn for turn in tail.turns if turn.member == member or not member]
-            summary = tail.note.summary.text if tail.note.summary and not member else None
-            messages = [message_to_dict(message) for turn in turns for message in turn.messages]
-            if messages or summary:
-                conversations.append({"name": name, "summary": summary, "messages": messages})
+            # In a shared conversation, the summary and the title are everyone's.
+            if turns or not member:
+                conversations.append(
+                    {"name": name, **exported_form(turns, Note() if member else tail.note)}
+                )
         profile = yield from user.log.profile()
         exported = {
             "format": FORMAT,
@@ -120,8 +174,19 @@ class Memory:
             or (user_id is OMITTED and delegate._archive.keys.per_user is None)
         }
 
+    turns, aturns = sync_form(_turns), async_form(_turns)
+    annotate, aannotate = sync_form(_annotate), async_form(_annotate)
+    recent, arecent = sync_form(_recent), async_form(_recent)
+    set_title, aset_title = sync_form(_set_title), async_form(_set_title)
+    pending, apending = sync_form(_pending), async_form(_pending)
     undo, aundo = sync_form(_undo), async_form(_undo)
     clear, aclear = sync_form(_clear), async_form(_clear)
     conversations, aconversations = sync_form(_conversations), async_form(_conversations)
     export, aexport = sync_form(_export), async_form(_export)
     forget, aforget = sync_form(_forget), async_form(_forget)
+
+
+def _count(limit: int | None) -> int:
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise RequestError("limit must be a whole number above 0, or None.")
+    return min(limit or EVERYTHING, EVERYTHING)

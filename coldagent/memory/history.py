@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
@@ -12,10 +13,9 @@ from coldagent.memory.budget import Material
 from coldagent.memory.keeper import Addition, Keeper
 from coldagent.memory.log import Log, Tail
 from coldagent.memory.redaction import Redactor
-from coldagent.memory.turns import Turn, split_turns
+from coldagent.memory.turns import Turn, new_turn_id, split_turns
 from coldagent.messages import sendable
 from coldagent.request import Caller, as_messages, check_size
-from coldagent.stores.codec import new_id
 
 logger = logging.getLogger("coldagent")
 
@@ -27,17 +27,26 @@ class History(BaseChatMessageHistory):
         self, log: Log, keeper: Keeper, redactor: Redactor, caller: Caller, is_anonymous: bool
     ) -> None:
         self.log, self.keeper, self.redactor, self.caller = log, keeper, redactor, caller
-        self.is_anonymous = is_anonymous
+        self.is_anonymous, self.member = is_anonymous, log.address.member
 
-    def load(self) -> Flow[Tail]:
-        return self.keeper.read(self.log)
+    def load(self, before: str | None = None) -> Flow[Tail]:
+        return self.keeper.read(self.log, before)
 
-    def save(self, addition: Addition) -> Flow[bool]:
+    def save(self, addition: Addition) -> Flow[str | None]:
         return self.keeper.add(self.log, addition)
 
-    def turns_from(self, messages: Sequence[BaseMessage]) -> list[Turn]:
-        member = self.log.address.member
-        return [Turn(new_id(), group, member=member) for group in split_turns(messages)]
+    def turns_from(
+        self, messages: Sequence[BaseMessage], position: int, at: datetime | None = None
+    ) -> list[Turn]:
+        turns, at = [], at or datetime.now(UTC)
+        for group in split_turns(messages):
+            turns.append(Turn(new_turn_id(position), group, created_at=at, member=self.member))
+            position += len(group)
+        return turns
+
+    def latest(self, tail: Tail) -> Turn | None:
+        """The caller's own latest turn."""
+        return next((turn for turn in reversed(tail.turns) if turn.member == self.member), None)
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -87,8 +96,11 @@ class History(BaseChatMessageHistory):
             )
         for message in messages:
             check_size(message.content)
-        if turns := self.turns_from([self.redactor.message(sendable(m)) for m in messages]):
-            tail = yield from self.load()
+        messages, tail = (
+            [self.redactor.message(sendable(m)) for m in messages],
+            (yield from self.load()),
+        )
+        if turns := self.turns_from(messages, tail.cursor.end):
             summary = tail.note.summary.text if tail.note.summary else ""
             prompt = self.keeper.budget.prompt(Material(turns=tail.turns, summary=summary))
             addition, _ = yield from self.keeper.with_cut(Addition(tail, turns), prompt, {}, None)

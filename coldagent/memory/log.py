@@ -12,15 +12,16 @@ from coldagent.flow import Flow
 from coldagent.memory.cache import Cache
 from coldagent.memory.note import Note
 from coldagent.memory.profile import Profile
-from coldagent.memory.records import decode_turns, encode_turn
+from coldagent.memory.records import decode_turns, encode_turn, id_of
 from coldagent.memory.retention import Retention
-from coldagent.memory.turns import Turn, extended
+from coldagent.memory.turns import Turn, extended, position_in
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import EVERYTHING, Address, Cursor, Page, Store, Write, opens_turn
 
 CACHE_BYTES = 200_000_000
 _BYTES_PER_MESSAGE_OBJECT = 1500
 _CONTENTION_SECONDS = 30
+_GUESSES, _NEAR, _LARGEST_PAGE = 2, 16, 4096
 
 
 @dataclass
@@ -49,6 +50,12 @@ class Tail(NamedTuple):
     @property
     def length(self) -> int:
         return self.cursor.end - self.first
+
+    def before(self, index: int) -> "Tail":
+        """As it was before that turn."""
+        position = self.turns[index].start
+        summaries = tuple(each for each in self.note.summaries if each.end <= position)
+        return self._replace(turns=self.turns[:index], note=self.note._replace(summaries=summaries))
 
     @property
     def retention(self) -> Retention:
@@ -95,9 +102,41 @@ class Log:
             _cache.drop(*self._cache_key)
         return tail
 
+    def fresh(
+        self, limit: int, suffices: Callable[[Tail], bool], before: int = EVERYTHING
+    ) -> Flow[Tail]:
+        """Past the cache: with metadata as it is now, and for the caller to keep or change."""
+        while True:
+            tail, _ = self._advanced(
+                None, (yield from self.store.read(self.address, limit, 0, before))
+            )
+            if tail.start == tail.first or suffices(tail):
+                return tail
+            limit = min(4 * limit, EVERYTHING)
+
     def whole(self) -> Flow[Tail]:
-        """Everything that is kept, decoded afresh so that the caller may change it."""
-        return self._advanced(None, (yield from self.store.read(self.address, EVERYTHING)))[0]
+        return self.fresh(EVERYTHING, lambda tail: True)
+
+    def find(self, turn_id: str) -> Flow[int | None]:
+        """Where a turn starts."""
+        guess = hinted = position_in(turn_id)
+        for _ in range(_GUESSES):
+            if guess is None or hinted is None:
+                break
+            ids = _ids_in(
+                (yield from self.store.read(self.address, 2 * _NEAR, 0, max(0, guess) + _NEAR))
+            )
+            if turn_id in ids:
+                return ids[turn_id]
+            # The log may have moved as a whole, as when it is restored.
+            hints = ((position_in(id_), position) for id_, position in ids.items())
+            guess = next((hinted + at - hint for hint, at in hints if hint is not None), None)
+        before, limit = EVERYTHING, _NEAR
+        while (page := (yield from self.store.read(self.address, limit, 0, before))).records:
+            if turn_id in (ids := _ids_in(page)):
+                return ids[turn_id]
+            before, limit = page.start, min(4 * limit, _LARGEST_PAGE)
+        return None
 
     def change(
         self, tail: Tail, plan: Callable[[Tail], Write | None], reread: Callable[[], Flow[Tail]]
@@ -180,6 +219,13 @@ class Log:
         if not fields.keys() >= set(Profile._fields):
             raise unreadable()
         return Profile(fields["persona"], fields["preferences"])
+
+
+def _ids_in(page: Page) -> dict[str, int]:
+    numbered = enumerate(page.records, page.start)
+    return {
+        id_of(record, at): at for at, record in numbered if opens_turn(record) or at == page.first
+    }
 
 
 def _index_at(position: int, turns: list[Turn]) -> int:

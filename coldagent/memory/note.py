@@ -21,6 +21,9 @@ class Note(NamedTuple):
     """The current one last. `undo` falls back to an earlier one, which lacks the undone turn."""
     revision: int = 0
     """Grows when the log changes in its middle, which a cursor at its end cannot tell."""
+    title: str = ""
+    opening: str = ""
+    """The start of the first question, which is the title until one is set."""
     has_old_key: bool = False
     """The next write then seals it again, so that it does not outlast the key's records."""
 
@@ -30,7 +33,8 @@ class Note(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         current = self.summary or Summary("", "")
-        fields = {"retention": self.retention, "revision": self.revision}
+        fields: dict[str, Any] = {"retention": self.retention, "revision": self.revision}
+        fields |= {"title": self.title, "opening": self.opening}
         return {**current._asdict(), "earlier": self.summaries[:-1], **fields}
 
     @classmethod
@@ -47,4 +51,11 @@ class Note(NamedTuple):
         if recorded := fields.get("retention"):
             messages, tokens, ttl, bulky, awaits_summary = recorded
             retention = Retention(messages, tokens, ttl, tuple(map(tuple, bulky)), awaits_summary)
-        return cls(retention, summaries, fields.get("revision", 0), fields.get("old_key", False))
+        return cls(
+            retention,
+            summaries,
+            fields.get("revision", 0),
+            fields.get("title", ""),
+            fields.get("opening", ""),
+            fields.get("old_key", False),
+        )

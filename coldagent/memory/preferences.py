@@ -1,6 +1,5 @@
 """`agent.preferences`, and the persona that is stored beside them."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ from coldagent.errors import RequestError
 from coldagent.flow import Flow, async_form, sync_form
 from coldagent.memory.archive import Archive
 from coldagent.memory.profile import Profile
-from coldagent.request import OMITTED, UserId, check_size
+from coldagent.request import OMITTED, UserId, json_object
 
 MAX_PREFERENCES_CHARACTERS = 64_000
 
@@ -25,15 +24,12 @@ class Preferences:
 
     def _update(self, user_id: UserId, mapping: Mapping[str, Any]) -> Flow[None]:
         """Set these preferences and keep the others. A value of None removes one."""
-        if not isinstance(mapping, Mapping) or not all(isinstance(key, str) for key in mapping):
-            raise RequestError("Preferences must be a dict with text keys.")
-        check_size(dict(mapping))
-        changes = self._archive.redactor.value(json.loads(_checked_json(mapping)))
+        changes = self._archive.redactor.value(_checked(mapping))
 
         def updated(profile: Profile) -> Profile:
             merged = {**profile.preferences, **changes}
             preferences = {key: value for key, value in merged.items() if value is not None}
-            _checked_json(preferences)
+            _checked(preferences)
             return profile._replace(preferences=preferences)
 
         return self._archive.history(user_id).log.change_profile(updated)
@@ -55,16 +51,5 @@ def set_persona(archive: Archive, user_id: UserId, text: str) -> Flow[None]:
     return archive.history(user_id).log.change_profile(lambda old: old._replace(persona=persona))
 
 
-def _checked_json(preferences: Mapping[str, Any]) -> str:
-    try:
-        text = json.dumps(dict(preferences), allow_nan=False, ensure_ascii=False)
-    except (TypeError, ValueError):
-        raise RequestError(
-            "Preferences must be JSON values: text, numbers, booleans, lists or dicts."
-        ) from None
-    if len(text) > MAX_PREFERENCES_CHARACTERS:
-        raise RequestError(
-            f"A user's preferences are limited to {MAX_PREFERENCES_CHARACTERS:,} characters of "
-            "JSON, since every prompt carries them."
-        )
-    return text
+def _checked(preferences: object) -> dict[str, Any]:
+    return json_object(preferences, "Preferences", MAX_PREFERENCES_CHARACTERS)

@@ -1,6 +1,7 @@
 """Turns to records and back."""
 
 import hashlib
+from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dic
 
 from coldagent.memory.turns import Turn
 from coldagent.messages import sendable
+from coldagent.response import Usage
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import Page, opens_turn
 
@@ -15,19 +17,33 @@ _EMPTY: tuple[object, ...] = (None, {}, [])
 
 
 def encode_turn(turn: Turn, codec: Codec, place: str) -> list[bytes]:
-    bodies = [_body(message) for message in turn.messages]
-    if turn.member:
-        bodies[0]["by"] = turn.member
+    bodies, usage = [_body(message) for message in turn.messages], turn.usage
+    bodies[0] |= _given(by=turn.member, metadata=turn.metadata)
     # On the last record, so that steps which continue the turn replace them.
-    if turn.window_from:
-        bodies[-1]["from"] = turn.window_from
-    if turn.status != "complete":
-        bodies[-1]["status"] = turn.status
+    bodies[-1] |= _given(
+        at=turn.created_at and turn.created_at.timestamp(),
+        usage=usage.total_tokens and (usage.input_tokens, usage.cached_tokens, usage.output_tokens),
+        status=turn.status != "complete" and turn.status,
+        request=turn.request,
+        **{"from": turn.window_from},
+    )
     opens = isinstance(turn.messages[0], HumanMessage)
+    ids = [turn.id, *(new_id() for _ in bodies[2:]), turn.version or new_id()]
     return [
-        codec.encode("turn" if opens else "step", turn.id, bodies[0], place),
-        *(codec.encode("step", new_id(), body, place) for body in bodies[1:]),
+        codec.encode("turn" if opens and not at else "step", id_, body, place)
+        for at, (id_, body) in enumerate(zip(ids, bodies, strict=False))
     ]
+
+
+def _given(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def id_of(record: bytes, position: int) -> str:
+    """The id of the turn that this record opens. It is readable without the key."""
+    if record.startswith(b'{"v":'):
+        return record[15:80].partition(b'"')[0].decode(errors="replace")
+    return hashlib.sha256(b"%d %b" % (position, record)).hexdigest()[:16]  # LangChain's own
 
 
 def _body(message: BaseMessage) -> dict[str, Any]:
@@ -49,13 +65,23 @@ def decode_turns(page: Page, codec: Codec, place: str) -> list[Turn]:
 
 def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Turn:
     bodies = [codec.decode(record, place) for record in records]
+    first, last = bodies[0], bodies[-1]
     try:
         messages = messages_from_dict(bodies)
-    except (AttributeError, KeyError, TypeError, ValueError):
+        at = next((body["at"] for body in bodies if "at" in body), None)
+        return Turn(
+            id_of(records[0], start),
+            messages if "v" in first else [sendable(message) for message in messages],
+            last.get("status", "complete"),
+            None if at is None else datetime.fromtimestamp(at, UTC),
+            first.get("metadata", {}),
+            Usage(*last.get("usage", ())),
+            first.get("by", ""),
+            last.get("from"),
+            last.get("request"),
+            id_of(records[-1], start + len(records) - 1),
+            start,
+            sum(map(len, records)),
+        )
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise unreadable() from None
-    first, last = bodies[0], bodies[-1]
-    if not (id_ := first.get("turn") or first.get("step")):  # LangChain's own class wrote it
-        id_ = hashlib.sha256(b"%d %b" % (start, records[0])).hexdigest()[:16]
-        messages = [sendable(message) for message in messages]
-    status, size = last.get("status", "complete"), sum(map(len, records))
-    return Turn(id_, messages, status, first.get("by", ""), last.get("from"), start, size)

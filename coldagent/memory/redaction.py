@@ -40,6 +40,7 @@ _LABELLED_KEY = (
 _PROVIDER_KEYS = {
     *("call_id", "encrypted_content", "id", "name", "signature", "tool_call_id", "type"),
     *("__gemini_function_call_thought_signatures__", "extra_content"),
+    *("progress", "task"),  # our own notes on a call
 }
 _APP_KEYS = {"args", "artifact", "input"}
 

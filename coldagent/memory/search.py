@@ -14,14 +14,14 @@ from coldagent.memory.words import searchable, terms_of
 from coldagent.messages import text_of
 
 Scores = NDArray[np.float32]
-TurnKey = tuple[str, int]
+TurnKey = str
 
 MAX_SCORED_TERMS = 16
 _CONNECTION_BYTES = 100_000
 
 
 def key_of(turn: Turn) -> TurnKey:
-    return turn.id, len(turn.messages)  # an app can add a message to the newest turn
+    return turn.version or turn.id
 
 
 def words_of(turn: Turn) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 from zlib import crc32
@@ -10,9 +11,11 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.messages.tool import tool_call
 
 from coldagent.messages import calls_of, capped, without_reasoning
+from coldagent.response import Usage
+from coldagent.stores.codec import new_id
 
 T = TypeVar("T")
-Status = Literal["complete", "interrupted"]
+Status = Literal["complete", "stopped", "interrupted"]
 
 # Providers want the user to speak first, and the assistant to speak after a tool.
 _OPENING = HumanMessage("[The conversation begins.]")
@@ -20,21 +23,34 @@ NO_ANSWER = AIMessage("[This turn was interrupted before its answer.]")
 _NO_RESULT = "[No result was recorded.]"
 
 
-@dataclass(eq=False, repr=False)
+def _internal(default: Any) -> Any:
+    return field(default=default, repr=False, compare=False)
+
+
+@dataclass
 class Turn:
-    """Never changed once made: turns are cached, and shared between threads and agents."""
+    """A question, any tool steps and the answer. Cached turns are shared, and never changed."""
 
     id: str
-    messages: list[BaseMessage]
+    messages: list[BaseMessage] = field(repr=False)
     status: Status = "complete"
-    member: str = ""
+    created_at: datetime | None = None
+    metadata: dict[str, Any] = field(default_factory=dict, repr=False)
+    usage: Usage = field(default=Usage())
+    member: str = _internal("")
     """Who asked, when users share the conversation."""
-    window_from: str | None = None
+    window_from: str | None = _internal(None)
     """With `evict_to`: the id of the oldest turn in the window once this one was stored."""
-    start: int = 0
+    request: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    """While calls wait for approval: what else is needed to go on."""
+    version: str = _internal("")
+    """The id of its last record, which is new whenever the turn is rewritten."""
+    start: int = _internal(0)
     """The position of its first record in the log."""
-    stored_bytes: int = 0
-    derived: dict[str, tuple[object, Any]] = field(default_factory=dict, init=False)
+    stored_bytes: int = _internal(0)
+    derived: dict[str, tuple[object, Any]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def end(self) -> int:
@@ -57,6 +73,18 @@ class Turn:
         return value
 
 
+def new_turn_id(position: int) -> str:
+    """Random, and then about where the turn will lie, so that it is found without a search."""
+    return f"{new_id()}{position:x}"
+
+
+def position_in(turn_id: str) -> int | None:
+    try:
+        return abs(int(turn_id[16:23], 16))
+    except ValueError:
+        return None
+
+
 def extended(turns: list[Turn], new: Sequence[Turn]) -> list[Turn]:
     """The turns after `new` are appended. What does not open with a question joins the last."""
     if not turns or not new or isinstance(new[0].messages[0], HumanMessage):
@@ -67,6 +95,9 @@ def extended(turns: list[Turn], new: Sequence[Turn]) -> list[Turn]:
         messages=last.messages + rest.messages,
         status=rest.status,
         window_from=rest.window_from,
+        usage=last.usage + rest.usage,
+        request=rest.request,
+        version=rest.version,
         stored_bytes=last.stored_bytes + rest.stored_bytes,
     )
     return [*turns[:-1], whole, *new[1:]]

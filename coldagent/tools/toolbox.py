@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
@@ -50,23 +50,37 @@ class Toolbox:
         """The app's own, without those of MCP servers."""
         return self._collection.tools
 
-    def refusal(
-        self, asked: Mapping[str, Any], caller: Caller, approvers: Sequence[Callable[..., Any]]
-    ) -> Flow[ToolMessage | None]:
-        """What the model is told instead, if this call may not run."""
+    def names(self) -> set[str] | None:
+        """None until the MCP servers have been asked."""
+        return None if self._unlisted else set(self._entries)
+
+    def is_agent(self, name: str) -> bool:
+        return name in self._entries and hasattr(self._entries[name].tool, "agent")
+
+    def verdict(
+        self,
+        asked: Mapping[str, Any],
+        caller: Caller,
+        approvers: Sequence[Callable[..., Any]],
+        gates: Sequence[Callable[..., Any]],
+    ) -> Flow[ToolMessage | Literal["run", "ask"]]:
+        """Whether to run the call or ask the user first; or else what the model is told."""
         if not (entry := self._entries.get(name := asked["name"])):
             return failure(
                 asked, f"There is no tool named '{name}'. {suggest(name, self._entries)}"
             )
+        try:
+            arguments = entry.validated(asked["args"], caller) if approvers or gates else {}
+        except ValidationError as invalid:
+            return failure(asked, explain(entry.tool, invalid))
         for approve in approvers:
-            try:
-                arguments = entry.validated(asked["args"], caller)
-            except ValidationError as invalid:
-                return failure(asked, explain(entry.tool, invalid))
             if (verdict := (yield from call(approve, name, arguments, caller))) is not True:
                 reason = f": {verdict}" if isinstance(verdict, str) and verdict else "."
                 return failure(asked, f"The app refused this call{reason}")
-        return None
+        for needs_approval in gates:
+            if (yield from call(needs_approval, name, arguments, caller)):
+                return "ask"
+        return "run"
 
     def run(
         self, asked: Mapping[str, Any], caller: Caller, config: RunnableConfig

@@ -8,22 +8,30 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import Runnable
 
 from coldagent.config import dotted
+from coldagent.config.keys import suggest
 from coldagent.errors import ConfigError
-from coldagent.flow import Flow, either
+from coldagent.flow import Flow
+from coldagent.memory.budget import Budget, Material, Prompt
+from coldagent.memory.words import query_in
 from coldagent.messages import text_of, with_text
-from coldagent.request import persona_text
+from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.guardrails import Guardrails, Rejection
 from coldagent.turn.handler import parse_handler
 from coldagent.turn.model_call import Model
+from coldagent.turn.retrieval import Retriever
 
 if TYPE_CHECKING:
-    from langchain_core.documents import Document
+    from collections.abc import Callable
+
     from langchain_core.runnables import RunnableConfig
 
     from coldagent.config.context import Context
     from coldagent.config.sections import AgentKeys
+    from coldagent.memory.log import Tail
     from coldagent.memory.recall import Recall
     from coldagent.tools.toolbox import Toolbox
+    from coldagent.turn.schema import Schema
+    from coldagent.turn.state import TurnState
 
 
 class Assistant:
@@ -33,16 +41,13 @@ class Assistant:
         self.remembers = keys.chat_memory is not None
         self.persona = persona_text(keys.system_message or "")
         self.max_tool_rounds = keys.max_tool_rounds
-        self._input_guardrails = Guardrails(keys.input_guardrails, "input_guardrails")
+        self.input_guardrails = Guardrails(keys.input_guardrails, "input_guardrails")
         self.output_guardrails = Guardrails(keys.output_guardrails, "output_guardrails")
         self.handler = parse_handler(keys.streaming_handler)
-        self._retriever = dotted.instance(keys.retriever, "retriever")
-        if self._retriever is not None and not hasattr(self._retriever, "ainvoke"):
-            raise ConfigError(
-                "retriever: expected a LangChain retriever, such as vector_store.as_retriever()."
-            )
+        self._retriever = None if keys.retriever is None else Retriever(keys.retriever)
         approve = dotted.function(keys.approve_tool, "approve_tool")
         self.approvers = (approve,) if approve else ()
+        self._gated, self.gates = _gates(keys.needs_approval)
         self.recall: Recall | None = None
         if keys.chat_memory and keys.chat_memory.recall:
             from coldagent.memory import recall
@@ -58,32 +63,69 @@ class Assistant:
                 raise ConfigError(f"tools: '{keys.name}' is this agent's own name. Rename one.")
             self.toolbox = toolbox.Toolbox(collect.Collection(keys.tools, context))
             self.model.offer(self.toolbox.schemas)
+        self._check_gated()
+
+    def tool_names(self) -> set[str] | None:
+        """With its delegates', or None until every MCP server has been asked."""
+        names = self.toolbox.names() if self.toolbox else set()
+        for tool in self.toolbox.tools if self.toolbox else ():
+            if self.toolbox and self.toolbox.is_agent(tool.name):
+                theirs = tool.agent.runnable.bound.assistant.tool_names()  # type: ignore[attr-defined]
+                names = None if names is None or theirs is None else names | theirs
+        return names
+
+    def check_can_pause(self, is_delegate: bool) -> None:
+        if self.gates and not (self.remembers or is_delegate):
+            raise ConfigError("needs_approval: the turn waits in chat_memory. Give the agent one.")
 
     def open_tools(self) -> Flow[list[dict[str, Any]]]:
         """Every tool's schema, offered to the model. The first call reaches MCP servers."""
         if not self.toolbox:
             return []
         yield from self.toolbox.open()
+        self._check_gated()
         self.model.offer(self.toolbox.schemas)
         return self.toolbox.schemas
 
-    def screened(self, messages: list[BaseMessage]) -> Flow[list[BaseMessage]]:
+    def screened(self, messages: list[BaseMessage], caller: Caller) -> Flow[list[BaseMessage]]:
         passed = list(messages)
-        for at, message in enumerate(messages if self._input_guardrails else ()):
+        for at, message in enumerate(messages):
             if isinstance(message, HumanMessage):
-                outcome = yield from self._input_guardrails.screen(text := text_of(message))
+                outcome = yield from self.input_guardrails.screen(text := text_of(message), caller)
                 if isinstance(outcome, Rejection):
                     raise outcome.error
                 passed[at] = message if outcome == text else with_text(message, outcome)
         return passed
 
-    def passages(self, query: str, config: RunnableConfig) -> Flow[list[Document]]:
-        if self._retriever is None or not query:
-            return []
-        found = yield from either(self._retriever.invoke, self._retriever.ainvoke, query, config)
-        if not isinstance(found, list) or not all(hasattr(d, "page_content") for d in found):
-            raise ConfigError("retriever: it must return a list of LangChain Documents.")
-        return found
+    def prompt_for(
+        self,
+        request: Request,
+        past: Tail,
+        state: TurnState,
+        schema: Schema | None,
+        budget: Budget,
+        caller: Caller,
+        config: RunnableConfig,
+    ) -> Flow[tuple[Material, Prompt]]:
+        persona = self.persona if request.persona is None else request.persona
+        schemas = (yield from self.open_tools()), schema and schema.json_schema
+        query, summary = text_of(state.question[-1]), budget.summary_tokens and past.note.summary
+        material = Material(
+            state.question,
+            past.turns,
+            "\n\n".join(filter(None, (persona, request.instructions))),
+            past.profile.system_text,
+            summary.text if summary else "",
+            [each for each in schemas if each],
+            schema.instruction if schema else "",
+            (yield from self._retriever.passages(query, caller, config)) if self._retriever else (),
+            steps=state.steps,
+        )
+        prompt = budget.prompt(material)
+        if self.recall and (prompt.window.start or prompt.window.abridged):
+            ranking = yield from self.recall.rank(past.search, past.turns, query_in(query))
+            prompt = budget.prompt(material := material._replace(ranking=ranking))
+        return material, prompt
 
     def description(self) -> dict[str, object]:
         """What is safe to show: no persona text, key or URL."""
@@ -92,8 +134,30 @@ class Assistant:
             "model": self.model.dialect.model_name,
             "system_message": self.persona and f"{len(self.persona)} characters",
             "tools": self.toolbox and self.toolbox.description(),
-            "input_guardrails": len(self._input_guardrails),
+            "input_guardrails": len(self.input_guardrails),
             "output_guardrails": len(self.output_guardrails),
-            "retriever": self._retriever is not None and type(self._retriever).__name__,
+            "retriever": self._retriever and self._retriever.name,
         }
         return {key: value for key, value in facts.items() if value}
+
+    def _check_gated(self) -> None:
+        """A misspelt name would let the tool run unasked."""
+        if self._gated and (names := self.tool_names()) is not None:
+            if unknown := min(self._gated - names, default=None):
+                raise ConfigError(
+                    f"needs_approval: no tool is named '{unknown}'. {suggest(unknown, names)}"
+                )
+            self._gated = set()
+
+
+def _gates(given: list[Any]) -> tuple[set[str], tuple[Callable[..., Any], ...]]:
+    """The tool names in `needs_approval`, and all of it as functions. A name holds no dot."""
+    names = {item for item in given if isinstance(item, str) and not {".", ":"} & set(item)}
+    functions = [
+        dotted.function(f, "needs_approval")
+        for f in given
+        if not (isinstance(f, str) and f in names)
+    ]
+    if None in functions:
+        raise ConfigError("needs_approval: expected tool names, or a function.")
+    return names, (*[lambda name, arguments, caller: name in names] * bool(names), *functions)

@@ -1,6 +1,7 @@
 """Checks on the text that goes in and comes out."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from coldagent.config import dotted
@@ -8,6 +9,7 @@ from coldagent.config.keys import Keys, one_of
 from coldagent.errors import ConfigError, GuardrailError
 from coldagent.flow import Flow, call
 from coldagent.messages import well_formed
+from coldagent.request import Caller, caller_parameter
 
 
 class _Verdict(Keys):
@@ -24,22 +26,24 @@ class Rejection(NamedTuple):
 
 class Guardrails:
     def __init__(self, given: list[Any], key: str) -> None:
-        self._checks: list[tuple[str, Callable[[str], Any]]] = []
+        self._checks: list[tuple[str, Callable[..., Any], str | None]] = []
         for index, entry in enumerate(given):
             guardrail = dotted.instance(entry, f"{key}.{index}")
             if not callable(check := getattr(guardrail, "validate", guardrail)):
                 raise ConfigError(f"{key}.{index}: expected a function, or a class with validate.")
             name = getattr(guardrail, "__name__", type(guardrail).__name__)
-            self._checks.append((f"{key}.{index} ({name})", check))
+            self._checks.append((f"{key}.{index} ({name})", check, caller_parameter(check)))
 
     def __len__(self) -> int:
         return len(self._checks)
 
-    def screen(self, text: str) -> Flow[str | Rejection]:
+    def screen(self, text: str, caller: Caller) -> Flow[str | Rejection]:
         """The text after every guardrail has had its say, or the first one's rejection."""
-        for name, check in self._checks:
+        for name, check, wants in self._checks:
             try:
-                returned = yield from call(check, text)
+                returned = yield from call(
+                    partial(check, **{wants: caller}) if wants else check, text
+                )
             except Exception as error:
                 raise GuardrailError(
                     f"{name} raised {type(error).__name__}, so the text was blocked."

@@ -20,9 +20,11 @@ from coldagent.providers.outgoing import shaped
 from coldagent.providers.refusals import refusal_of
 from coldagent.providers.replies import Reply, StreamReader, StreamWatcher, must_finish, normalised
 from coldagent.turn.schema import Schema
+from coldagent.turn.stop import Stop, StoppedError
 
 MAX_PAUSES = 10
 Emit = Callable[[Event], Emitting[Event, None]]
+_Reader = Callable[..., Emitting[Event, AIMessage]]
 
 
 class Model:
@@ -52,13 +54,15 @@ class Model:
         schema: Schema | None,
         caches: bool,
         emit: Emit | None,
+        stop: Stop | None,
     ) -> Emitting[Event, Reply]:
         """With `emit`, the reply is streamed to it."""
         dialect, arguments = self.dialect, dict[str, Any]()
         messages = shaped(prompt.messages, dialect.family, dialect.model_name)
         if caches:
             messages, arguments = dialect.cached(messages, prompt.stable)
-        ask = partial(self._whole, messages, config, emit)
+        read = partial(_streamed, emit=emit, stop=stop) if emit or stop else None
+        ask = partial(self._whole, messages, config, read)
         if not (schema and self._takes_format):
             return (yield from ask(arguments))
         native = dialect.format_arguments(schema.response_format, bool(self._tools))
@@ -77,15 +81,15 @@ class Model:
         self,
         messages: list[BaseMessage],
         config: RunnableConfig,
-        emit: Emit | None,
+        read: _Reader | None,
         arguments: dict[str, Any],
     ) -> Emitting[Event, Reply]:
         """A provider that runs tools itself may pause, and goes on when it is sent its reply."""
-        reply = yield from self._call(messages, config, emit, arguments)
+        reply = yield from self._call(messages, config, read, arguments)
         for _ in range(MAX_PAUSES):
             if finish_reason(begun := reply.message) != "pause_turn":
                 return reply
-            reply = yield from self._call([*messages, begun], config, emit, arguments)
+            reply = yield from self._call([*messages, begun], config, read, arguments)
             usage = add_usage(begun.usage_metadata, reply.message.usage_metadata)
             joined = {
                 "content": blocks_of(begun) + blocks_of(reply.message),
@@ -100,15 +104,15 @@ class Model:
         self,
         messages: list[BaseMessage],
         config: RunnableConfig,
-        emit: Emit | None,
+        read: _Reader | None,
         arguments: dict[str, Any],
     ) -> Emitting[Event, Reply]:
         model, watcher = self._bound, None
-        if self._tools and not emit and self._may_stream(config):
+        if self._tools and not read and self._may_stream(config):
             config = merge_configs(config, {"callbacks": [watcher := StreamWatcher()]})
         try:
-            if emit:
-                message = yield from _streamed(model, messages, config, arguments, emit)
+            if read:
+                message = yield from read(model, messages, config, arguments)
             else:
                 forms = partial(model.invoke, **arguments), partial(model.ainvoke, **arguments)
                 message = yield from either(*forms, messages, config)
@@ -121,7 +125,7 @@ class Model:
             ) from error
         if reader := watcher and watcher.reader:
             message = reader.with_whole_calls(message)
-        is_streamed = bool(emit or reader)
+        is_streamed = bool(read or reader)
         return normalised(message, messages, must_finish(self._models, message, is_streamed))
 
     def _may_stream(self, config: RunnableConfig) -> bool:
@@ -136,20 +140,30 @@ def _streamed(
     messages: list[BaseMessage],
     config: RunnableConfig,
     arguments: dict[str, Any],
-    emit: Emit,
+    emit: Emit | None,
+    stop: Stop | None,
 ) -> Emitting[Event, AIMessage]:
-    forms = partial(model.stream, **arguments), as_async(partial(model.astream, **arguments))
-    source = yield from either(*forms, messages, config)
-    next_chunk, reader = Step(next, anext, (source, None)), StreamReader()
+    def start() -> Any:
+        chunks: Any = model.stream(messages, config, **arguments)
+        return stop.until_set(chunks) if stop else chunks
+
+    if stop and stop.is_set:
+        raise StoppedError
+    source = yield from either(
+        start, as_async(lambda: model.astream(messages, config, **arguments))
+    )
+    next_chunk, reader = Step(next, stop.anext if stop else anext, (source, None)), StreamReader()
     try:
         while (chunk := (yield next_chunk)) is not None:
             for event in reader.feed(chunk):
-                yield from emit(event)
+                yield from emit(event) if emit else ()
+        if stop and stop.is_set:
+            raise StoppedError
     except GeneratorExit:  # a flow that is being collected can do no I/O
         raise
     except BaseException:
-        yield Step(lambda: source.close(), lambda: source.aclose(), ())  # type: ignore[attr-defined]
+        yield Step(lambda: source.close(), lambda: source.aclose(), ())
         raise
     for event in reader.flush():
-        yield from emit(event)
+        yield from emit(event) if emit else ()
     return reader.message()

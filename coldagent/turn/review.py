@@ -7,6 +7,7 @@ from langchain_core.messages import AIMessage
 from coldagent.errors import GuardrailError
 from coldagent.flow import Flow
 from coldagent.messages import finish_reason, text_of
+from coldagent.request import Caller
 from coldagent.turn.guardrails import Guardrails, Rejection
 from coldagent.turn.schema import MismatchError, Schema
 
@@ -17,9 +18,9 @@ class Answer(NamedTuple):
 
 
 def review(
-    reply: AIMessage, guardrails: Guardrails, schema: Schema | None
+    reply: AIMessage, guardrails: Guardrails, schema: Schema | None, caller: Caller
 ) -> Flow[Answer | Rejection]:
-    text, data = (yield from guardrails.screen(text_of(reply))), None
+    text, data = (yield from guardrails.screen(text_of(reply), caller)), None
     if isinstance(text, Rejection):
         return text
     if schema:

@@ -8,7 +8,6 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from coldagent import flow
-from coldagent.errors import RequestError
 from coldagent.events import Output, TextEvent
 from coldagent.request import RequestLike, parse_request
 from coldagent.response import ChatResponse
@@ -55,13 +54,8 @@ class TurnRunnable(Runnable[RequestLike, AIMessage]):
         kwargs: dict[str, Any],
         streaming: bool,
     ) -> flow.Emitting[Output, ChatResponse]:
-        if name := next(iter(kwargs), None):
-            raise RequestError(
-                f"An agent takes no '{name}' argument. Set model keys on its ChatModel, and pass "
-                "the user as config={'configurable': {'session_id': ...}}."
-            )
         history = config["configurable"]["message_history"]
-        return Engine(self.assistant, history, parse_request(request)).run(
+        return Engine(self.assistant, history, parse_request(request, kwargs)).run(
             config, streaming=streaming
         )
 

@@ -2,10 +2,13 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
@@ -19,6 +22,7 @@ _TYPES: dict[str, Any] = {"String": str, "Number": int | float, "Boolean": bool}
 _OPENER = re.compile(r"[{\[]")
 _LOOKS_LIKE_JSON = re.compile(r"""[\[\s]*\{\s*(["'/]|\w+\s*:)""")
 _MAX_OPENERS = 200
+_classes = WeakValueDictionary[str, type]()
 
 
 class MismatchError(Exception):
@@ -85,7 +89,27 @@ def _values_in(text: str) -> Iterator[str]:
             yield text[opener.start() : end]
 
 
-def parse_schema(given: object) -> Schema:
+def schema_name(given: Any) -> object:
+    """What to store of a schema. A class is found again by its name, and never imported."""
+    if isinstance(given, type):
+        _classes[name := f"{given.__module__}:{given.__qualname__}"] = given
+        return name
+    return given and dict(given)
+
+
+def named_schema(name: object) -> object:
+    if not isinstance(name, str):
+        return name
+    module, _, path = name.partition(":")
+    try:
+        return _classes.get(name) or attrgetter(path)(sys.modules[module])
+    except (AttributeError, KeyError):
+        raise RequestError(f"The turn's schema is {name}. Import it before you resume.") from None
+
+
+def parse_schema(given: object) -> Schema | None:
+    if given is None:
+        return None
     if isinstance(given, type) and issubclass(given, BaseModel):
         return _from_model(given)
     if not isinstance(given, Mapping):

@@ -1,6 +1,6 @@
 """The turn behind LangChain's `RunnableWithMessageHistory`. The one importer of that class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage
@@ -48,10 +48,18 @@ class TurnWithHistory(RunnableWithMessageHistory):
             needs_session=needs_session,
         )
 
-    def turn(self, request: RequestLike, user_id: UserId, conversation: Id | None) -> Engine:
+    def turn(
+        self,
+        request: RequestLike,
+        user_id: UserId,
+        conversation: Id | None,
+        options: Mapping[str, Any],
+    ) -> Engine:
         """The turn that `invoke` takes, for callers who name the user without a config."""
         history = cast("History", self.get_session_history(user_id, conversation))
-        return Engine(cast("TurnRunnable", self.bound).assistant, history, parse_request(request))
+        return Engine(
+            cast("TurnRunnable", self.bound).assistant, history, parse_request(request, options)
+        )
 
     @property
     def OutputType(self) -> Any:

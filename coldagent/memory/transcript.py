@@ -1,0 +1,96 @@
+"""A conversation as an app shows it: pages of turns, their metadata, and a title."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from coldagent.errors import RequestError
+from coldagent.flow import Flow
+from coldagent.memory.history import History
+from coldagent.memory.keeper import opening_of
+from coldagent.memory.log import Log, Tail
+from coldagent.memory.turns import Turn
+from coldagent.messages import well_formed
+from coldagent.request import checked_metadata, id_text
+from coldagent.stores.contract import EVERYTHING, Write
+
+MAX_TITLE_CHARACTERS = 200
+_SHORT_TURN = 4
+
+
+@dataclass(frozen=True)
+class Conversation:
+    name: str | None
+    title: str = field(repr=False)
+    updated_at: datetime | None
+    """When its latest turn began."""
+
+
+def page_of(log: Log, before: str | None, limit: int) -> Flow[list[Turn]]:
+    while True:
+        # One record more, which shows that the turn is still where it was found.
+        end = EVERYTHING if before is None else (yield from _found(log, before)) + 1
+        wanted = limit + (before is not None)
+        records = min(2 * wanted + _SHORT_TURN, EVERYTHING)
+        turns = (yield from log.fresh(records, lambda t, n=wanted: len(t.turns) >= n, end)).turns  # type: ignore[misc]
+        if before is None or (turns and turns.pop().id == before):
+            return turns[-limit:]
+
+
+def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
+    log, changes = history.log, history.redactor.value(checked_metadata(mapping))
+    while True:
+        # The note is read first: any edit or cut after that changes it, and refuses this write.
+        now, start = (yield from _head(log)), (yield from _found(log, turn_id))
+        turns = (yield from log.fresh(1, lambda tail: True, start + 1)).turns
+        if turns and turns[0].id == turn_id:
+            merged: dict[str, Any] = {**turns[0].metadata, **changes}
+            metadata = checked_metadata({k: v for k, v in merged.items() if v is not None})
+            (record,) = log.encoded([replace(turns[0], metadata=metadata)])
+            note = log.encoded_note(now.note._replace(retention=now.retention))
+            if (
+                yield from log.store.write(
+                    log.address, Write(now.cursor, [], note, edits={start: record})
+                )
+            ):
+                return
+
+
+def set_title(history: History, title: object) -> Flow[None]:
+    if not isinstance(title, str) or len(title) > MAX_TITLE_CHARACTERS:
+        raise RequestError(f"A title must be text of at most {MAX_TITLE_CHARACTERS} characters.")
+    log, text = history.log, history.redactor.text(well_formed(title).strip())
+
+    def plan(now: Tail) -> Write:
+        note = now.note._replace(title=text, retention=now.retention)
+        is_empty = not (text or now.length or note.summaries)
+        ttl = None if now.length else history.keeper.keys.ttl
+        return Write(now.cursor, [], b"" if is_empty else log.encoded_note(note), ttl=ttl)
+
+    yield from log.change((yield from _head(log)), plan, lambda: _head(log))
+
+
+def describe(history: History) -> Flow[Conversation]:
+    log = history.log
+    tail = yield from log.fresh(2, lambda tail: bool(tail.turns))
+    if not (title := tail.note.title or tail.note.opening):
+        oldest = yield from log.fresh(_SHORT_TURN, lambda _: True, tail.first + _SHORT_TURN)
+        title = opening_of(oldest.turns)
+    updated_at = tail.turns[-1].created_at if tail.turns else None
+    return Conversation(history.caller.conversation, title, updated_at)
+
+
+def unknown_turn() -> RequestError:
+    return RequestError(
+        "This conversation has no turn with that id. It may have been replaced, undone or trimmed."
+    )
+
+
+def _head(log: Log) -> Flow[Tail]:
+    return log.fresh(0, lambda tail: True)
+
+
+def _found(log: Log, turn_id: str) -> Flow[int]:
+    if (position := (yield from log.find(id_text(turn_id, "turn id")))) is None:
+        raise unknown_turn()
+    return position

@@ -1,0 +1,154 @@
+"""Asking the model, and answering its calls, until the turn has an answer or must wait."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.runnables import RunnableConfig
+
+from coldagent.errors import ToolError
+from coldagent.events import Event, TextEvent
+from coldagent.flow import Emitting
+from coldagent.memory.budget import Budget, Material, Prompt
+from coldagent.memory.calls import waiting
+from coldagent.memory.turns import Status
+from coldagent.messages import calls_of, sendable, text_of, without_signed_reasoning
+from coldagent.providers.refusals import refusal_of
+from coldagent.providers.replies import Reply, empty_reply
+from coldagent.request import Caller
+from coldagent.turn.assistant import Assistant
+from coldagent.turn.handler import notify
+from coldagent.turn.review import Answer, review
+from coldagent.turn.schema import Schema
+from coldagent.turn.state import TurnState
+from coldagent.turn.stop import Stop, StoppedError
+from coldagent.turn.tool_rounds import ToolRounds
+from coldagent.turn.tracing import unstreamed
+
+MAX_RETRIES = 2
+"""How often the model is asked again after a guardrail or the schema rejects its reply."""
+logger = logging.getLogger("coldagent")
+
+
+class Ending(NamedTuple):
+    message: AIMessage
+    status: Status = "complete"
+    data: Any = None
+    is_failure: bool = False
+    """Otherwise an interrupted turn waits for approval."""
+
+
+def paused(said: str) -> Ending:
+    return Ending(AIMessage(said, response_metadata={"finish_reason": "pending"}), "interrupted")
+
+
+@dataclass
+class Dialogue:
+    assistant: Assistant
+    caller: Caller
+    budget: Budget
+    schema: Schema | None
+    state: TurnState
+    material: Material
+    prompt: Prompt
+    replies: list[AIMessage]
+    _said: list[str] = field(default_factory=list)
+    """What the reader has been given of the current reply."""
+
+    def __post_init__(self) -> None:
+        self.first_prompt = self.prompt
+        # Text that may yet be rejected must not be seen, so it is sent once it has passed.
+        self._is_checked = bool(self.assistant.output_guardrails or self.schema)
+
+    def run(
+        self, config: RunnableConfig, tools: ToolRounds | None, streaming: bool, stop: Stop | None
+    ) -> Emitting[Event, Ending]:
+        self._streaming, self._stop = streaming, stop
+        try:
+            return (yield from self._converse(config, tools))
+        except StoppedError:
+            said = AIMessage("".join(self._said), response_metadata={"finish_reason": "stopped"})
+            return Ending(sendable(said), "stopped")
+
+    def _converse(
+        self, config: RunnableConfig, tools: ToolRounds | None
+    ) -> Emitting[Event, Ending]:
+        assistant, state, rounds, retries, said = self.assistant, self.state, 0, 0, ""
+        if tools and state.steps:
+            yield from tools.go_on(config)
+        while not (state.steps and waiting(state.steps)):
+            if state.steps:
+                self._refit()
+            asking = unstreamed(config, self._ask) if self._is_checked else self._ask(config)
+            reply, broken = yield from asking
+            if calls_of(reply) and tools:
+                if (rounds := rounds + 1) > assistant.max_tool_rounds:
+                    raise ToolError(
+                        f"The model still wanted tools after {assistant.max_tool_rounds} rounds. "
+                        "Raise max_tool_rounds if the task needs more."
+                    )
+                said, self._said = "" if self._is_checked else text_of(reply), []
+                state.begin_round(reply)
+                yield from tools.answer(config, broken)
+            elif not text_of(reply).strip():
+                raise empty_reply(reply)
+            elif not self._is_checked:
+                return Ending(reply)
+            else:
+                outcome = yield from review(
+                    reply, assistant.output_guardrails, self.schema, self.caller
+                )
+                if isinstance(outcome, Answer):
+                    if self._streaming:
+                        yield from self._emit(TextEvent(text_of(outcome.message)))
+                    return Ending(outcome.message, data=outcome.data)
+                if outcome.reprompt is None or (retries := retries + 1) > MAX_RETRIES:
+                    raise outcome.error
+                state.reject(reply, sendable(HumanMessage(outcome.reprompt)))
+        return paused(said)
+
+    def _refit(self) -> None:
+        before, steps = self.prompt.messages, self.state.steps
+        self.prompt = self.budget.prompt(self.material)
+        if self.prompt.messages[: len(before)] != before:
+            steps[:] = map(without_signed_reasoning, steps)
+            self.prompt = self.budget.prompt(self.material)
+
+    def _ask(self, config: RunnableConfig) -> Emitting[Event, Reply]:
+        """If the provider refuses the prompt, ask again with less of it."""
+        emit = self._emit if self._streaming and not self._is_checked else None
+        ask = partial(
+            self.assistant.model.ask,
+            config=config,
+            schema=self.schema,
+            caches=bool(self.budget.evict_to),
+            emit=emit,
+            stop=self._stop,
+        )
+        refusal, smaller = None, iter(list[Prompt]())
+        while True:
+            try:
+                reply = yield from ask(self.prompt)
+                self.replies.append(reply.message)
+                return reply
+            except Exception as error:
+                if self._said or not (cause := refusal_of(error)):
+                    raise
+                if refusal is None:
+                    refusal = error
+                    smaller = self.budget.smaller(self.material, self.prompt, cause == "too long")
+            if not (less := next((p for p in smaller if p.messages != self.prompt.messages), None)):
+                raise refusal
+            logger.warning("The provider refused a prompt as %s. Less of it is sent.", cause)
+            self.prompt = less
+
+    def _emit(self, event: Event) -> Emitting[Event, None]:
+        if self._stop and self._stop.is_set:
+            raise StoppedError
+        if type(event) is TextEvent:
+            self._said.append(event.text)
+            if handler := self.assistant.handler:
+                yield from notify(handler.on_partial_response, event.text)
+        yield event

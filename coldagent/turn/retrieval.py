@@ -1,0 +1,55 @@
+"""The app's retriever: a LangChain one, or a function of the question."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.runnables import RunnableConfig
+
+from coldagent.config import dotted
+from coldagent.errors import ConfigError
+from coldagent.flow import Flow, call, either
+from coldagent.request import Caller, caller_parameter
+
+if TYPE_CHECKING:
+    from langchain_core.documents import Document
+
+_WORKERS = "_get_relevant_documents", "func", "afunc"
+
+
+class Retriever:
+    def __init__(self, given: object) -> None:
+        self._given = given = dotted.instance(given, "retriever")
+        self.name = getattr(given, "__name__", type(given).__name__)
+        if not (hasattr(given, "ainvoke") or callable(given)):
+            raise ConfigError(
+                "retriever: expected a function, or a LangChain retriever such as "
+                "vector_store.as_retriever()."
+            )
+        workers = (getattr(given, name, None) for name in _WORKERS)
+        self._wants = caller_parameter(next(filter(None, workers), given))
+
+    def passages(
+        self, query: str, caller: Caller, config: RunnableConfig
+    ) -> Flow[list["Document"]]:
+        if not query:
+            return []
+        given: Any = self._given
+        more = {self._wants: caller} if self._wants else {}
+        if hasattr(given, "ainvoke"):
+            config = {
+                **config,
+                "configurable": {**config.get("configurable", {}), "caller": caller},
+            }
+            forms = partial(given.invoke, **more), partial(given.ainvoke, **more)
+            is_sync_only = more and not caller_parameter(
+                getattr(given, "_aget_relevant_documents", 0)
+            )
+            if is_sync_only and not hasattr(given, "afunc"):
+                found = yield from call(forms[0], query, config)
+            else:
+                found = yield from either(*forms, query, config)
+        else:
+            found = yield from call(partial(given, **more), query)
+        if not isinstance(found, list) or not all(hasattr(d, "page_content") for d in found):
+            raise ConfigError("retriever: it must return a list of LangChain Documents.")
+        return found
