@@ -129,3 +129,22 @@ def test_help_imports_no_langchain():
     shown = run_python(program, "--help")
     assert "memory" in shown
     assert not re.search("langchain|pydantic", shown)
+
+
+def test_a_waiting_call_is_left_by_a_pipe_and_asked_about_on_a_terminal(bot, provider):
+    bot |= {"tools": ["tests.support.tools.add"], "needs_approval": ["add"]}
+    Path("bot.yaml").write_text(yaml.safe_dump(bot))
+    provider.script(Reply(calls=[("add", {"a": 41})]), "It is 42.")
+    assert (
+        'Waiting for approval: add({"a": 41})' in coldagent("chat", "--config", "bot.yaml", "go")[2]
+    )
+    ours, theirs = pty.openpty()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen([*COMMAND, "chat", "--config", "bot.yaml"], env=environment(), **streams):
+        shown = b""
+        for prompt, line in (b"[y/N]", b"y\n"), (b"> ", b"/exit\n"):
+            while prompt not in shown:
+                shown += os.read(ours, 4096)
+            os.write(ours, line)
+    os.close(ours), os.close(theirs)
+    assert provider.body["messages"][-1]["content"] == "42"

@@ -1,5 +1,6 @@
 """The interactive chat."""
 
+import json
 import sys
 import uuid
 from contextlib import suppress
@@ -8,10 +9,11 @@ from dataclasses import dataclass
 import click
 
 from coldagent.agent import Agent
-from coldagent.cli.terminal import error_line, print_note, print_reply, print_transcript
+from coldagent.cli.terminal import error_line, print_note, print_reply, print_transcript, printable
 from coldagent.errors import RequestError
 from coldagent.messages import ran_out_of_tokens
-from coldagent.request import UserId
+from coldagent.request import RequestLike, UserId
+from coldagent.response import PendingCall
 
 _HELP = "/new starts a conversation, /undo removes the last turn, /history shows it, /exit leaves."
 
@@ -22,11 +24,15 @@ class Session:
     user: UserId
     conversation: str | None
 
-    def say(self, message: str) -> None:
-        with self.agent.chat_stream(message, self.user, conversation=self.conversation) as reply:
-            print_reply(reply)
-        if ran_out_of_tokens(reply.response.raw):
-            print_note("The reply was cut off at the model's max_tokens.")
+    def say(self, request: RequestLike | None) -> None:
+        while request is not None:
+            with self.agent.chat_stream(
+                request, self.user, conversation=self.conversation
+            ) as reply:
+                print_reply(reply)
+            if ran_out_of_tokens(reply.response.raw):
+                print_note("The reply was cut off at the model's max_tokens.")
+            request = _answers_to(reply.response.pending)
 
     def converse(self) -> None:
         """Take a turn or a command per line. On a terminal, errors and Ctrl-C end only the turn."""
@@ -40,6 +46,7 @@ class Session:
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
         print_note(_HELP)
+        self.say(_answers_to(self.agent.memory.pending(self.user, self.conversation)))
         while True:
             line = ""
             try:
@@ -76,3 +83,13 @@ class Session:
             case message:
                 self.say(message)
         return True
+
+
+def _answers_to(pending: list[PendingCall]) -> RequestLike | None:
+    """Only a person at a terminal approves. A pipe's next line is never taken for an answer."""
+    shown = {c.id: printable(f"{c.name}({json.dumps(c.arguments)})") for c in pending}
+    if pending and sys.stdin.isatty():
+        return {"resume": {id_: click.confirm(f"Run {call}?") for id_, call in shown.items()}}
+    for call in shown.values():
+        print_note(f"Waiting for approval: {call}. Open this chat on a terminal to answer.")
+    return None
