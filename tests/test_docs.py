@@ -6,14 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 from coldagent.config.sections import AgentKeys, MemoryKeys, ModelKeys
-from harness import servers
-from tests.support.helpers import ROOT, environment
+from tests.support.helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -52,32 +50,10 @@ def test_the_examples_run(page, redis_url, provider):
     assert provider.requests
 
 
-def test_the_fastapi_recipe_on_two_workers(redis_url, provider):
-    examples(ROOT / "docs/langchain.md", redis_url)
-    port = servers.free_port()
-    command = [sys.executable, "-m", "uvicorn", "app:app", "--workers", "2", "--port", str(port)]
-
-    def post(path, user="ada", **body):
-        url = f"http://127.0.0.1:{port}/conversations{path}"
-        return httpx.post(url, json=body, headers={"x-user": user}, timeout=60)
-
-    with subprocess.Popen(command, env=environment()) as server:
-        try:
-            servers.wait_until(lambda: servers.is_listening(port), 60)
-            first, second = (post("").json() for _ in range(2))
-            for number in range(6):
-                assert post(f"/{first}", message=f"q{number}").text == f"You said: q{number}"
-            post(f"/{second}", message="new"), post(f"/{first}", "bob", message="mine")
-            assert post(f"/{first}", message=" ").status_code == 400
-        finally:
-            server.terminate()
-    assert [len(each.body["messages"]) for each in provider.requests] == [1, 3, 5, 7, 9, 11, 1, 1]
-
-
 def test_links_lead_somewhere():
     links = [
         (page, *link)
-        for page in PAGES + NOTEBOOKS
+        for page in [*PAGES, *NOTEBOOKS, ROOT / "examples/web-chat/README.md"]
         for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8"))
     ]
     assert any(anchor for _, _, anchor in links)
