@@ -21,10 +21,12 @@ from coldagent.memory.history import History
 from coldagent.memory.keeper import Addition
 from coldagent.memory.log import Tail
 from coldagent.memory.turns import Turn
+from coldagent.messages import with_content
 from coldagent.stores.codec import new_id
 from coldagent.tools.results import failure
 
 Answers = Mapping[str, bool | str]
+_ANSWERED = "This call has its answer, and waits for the other calls' answers."
 UNANSWERED = "They sent another message instead."
 
 
@@ -82,5 +84,5 @@ def _answered(
         if inner := delegate_steps(steps[at]):
             changed[at] = paused_delegate(call, _answered(inner, answers, f"{prefix}{call['id']}/"))
         elif (id_ := prefix + call["id"]) in answers:
-            changed[at] = with_notes(steps[at], answer=answers[id_])
+            changed[at] = with_content(with_notes(steps[at], answer=answers[id_]), _ANSWERED)
     return changed
