@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
-from coldagent.flow import Flow
+from coldagent.errors import StoreError
+from coldagent.flow import Emitting, Flow
 
 EVERYTHING = 2**31 - 1
 MARKER_SECONDS = 3600
@@ -67,6 +68,13 @@ class Address(NamedTuple):
     def markers(self) -> list[str]:
         """Where an erasure leaves a random token, by which a running turn learns of it."""
         return [self.cleared, self.forgotten, *([self.key("forgotten")] if self.member else ())]
+
+    @classmethod
+    def of_key(cls, key: str) -> Self:
+        """Whose a key is."""
+        owner, _, rest = key.removeprefix("{").partition("}:")
+        (agent, _, user), (kind, _, name) = owner.partition(":"), rest.partition(":")
+        return cls(agent, user, member=name if kind == "profile" else "")
 
     def at(self, conversation: str) -> Self:
         return self._replace(conversation=conversation)
@@ -190,6 +198,12 @@ class Store(ABC):
     @abstractmethod
     def forget(self, address: Address) -> Flow[None]:
         """Set the user's marker; remove their profile and, unless shared, their conversations."""
+
+    def users(self, agent: str) -> Emitting[Address, None]:
+        """Emit, a batch at a time and perhaps repeatedly, each user and member that has data."""
+        raise StoreError(
+            f"{self.label} cannot list its users. Take their ids from your own records."
+        )
 
     def disconnect(self) -> None:  # noqa: B027
         """Close idle connections. The next operation reopens them."""

@@ -10,7 +10,7 @@ from math import inf
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from coldagent.errors import StoreError
-from coldagent.flow import Flow
+from coldagent.flow import Emitting, Flow
 from coldagent.runtime import Guard
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import EVERYTHING, MARKER_SECONDS, Address, Page, Store, Write, span
@@ -150,6 +150,13 @@ class InProcessStore(Store):
         self._profiles.pop(address.profile, None)
         for name in [] if address.member else list(self._indexes.get(address.directory, ())):
             self._remove(address.at(name))
+
+    def users(self, agent: str) -> Emitting[Address, None]:
+        logs = self.guard.run(lambda: [log[_Head] for log in self._logs.values()])
+        now = time.monotonic()
+        owners = [Address(*head.address[:2]) for head in logs if head.expires > now]
+        owners += map(Address.of_key, list(self._profiles))
+        yield from (owner for owner in owners if owner.agent == agent)
 
     def _page(
         self, address: Address, log: _Log, limit: int, since: int, before: int = EVERYTHING
