@@ -76,7 +76,7 @@ def medians(store):
 
 def main():
     with every_store() as stores:
-        columns = {name: medians(stores[name]) for name in ("Redis", "SQLite")}
+        columns = {name: medians(stores[name]) for name in ("Redis", "PostgreSQL", "SQLite")}
     rows = [[name, *(column[name] for column in columns.values())] for name in columns["Redis"]]
     print(table([f"ms, {SIZES[0]} → {SIZES[1]:,} messages", *columns], rows))
 

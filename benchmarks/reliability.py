@@ -19,6 +19,7 @@ def every_store():
         enter(contextlib.chdir(enter(tempfile.TemporaryDirectory())))
         yield {
             "Redis": enter(servers.Redis()).url,
+            "PostgreSQL": enter(servers.Postgres()).url,
             "SQLite": "sqlite:///chats.db",
             "Memcached": enter(servers.Memcached("-m", "2048", "-I", "16m")).url,
             "Redis Sentinel": enter(servers.sentinel())[0],

@@ -66,7 +66,7 @@ def main():
     with every_store() as small, every_store() as large:
         small["SQLite"] = "sqlite:///few.db"
         small["in process"] = large["in process"] = "memory://"
-        for name in "in process", "Redis", "SQLite", "Memcached":
+        for name in "in process", "Redis", "PostgreSQL", "SQLite", "Memcached":
             with agent_on(small[name], 100) as few, agent_on(large[name], 100_000) as many:
                 lines.append([name, *costs(few, many)])
     print(table(["ms, 100 → 100,000 users", "turn", "`export`", "`forget`"], lines), flush=True)

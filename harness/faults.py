@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 
 from coldagent import Agent, StoreError
 from coldagent.testing import ScriptedChatModel, tool_call
@@ -163,19 +164,21 @@ def under_load(url, disturb, times):
         return audit(agent, users, load.acknowledged) | figures
 
 
-def _redis_fault(start, end, *options):
+def _server_fault(kind, start, end, *options):
     def scenario(times):
         def disturb(load):
             with load.until_it_fails():
                 start(server)
             end(server)
 
-        with servers.Redis(*options) as server:
+        with kind(*options) as server:
             return under_load(server.url, disturb, times)
 
     return scenario
 
 
+_redis_fault = partial(_server_fault, servers.Redis)
+postgres_restart = _server_fault(servers.Postgres, servers.Postgres.kill, servers.Postgres.start)
 redis_restart = _redis_fault(
     servers.Redis.kill, servers.Redis.start, "--appendonly", "yes", "--appendfsync", "always"
 )
@@ -222,6 +225,7 @@ def _lost_replies(kind):
 
 
 redis_lost_reply = _lost_replies(servers.Redis)
+postgres_lost_reply = _lost_replies(servers.Postgres)
 memcached_lost_reply = _lost_replies(servers.Memcached)
 
 
@@ -260,6 +264,8 @@ FAULTS = {
     "Redis master killed, Sentinel fails over": redis_failover,
     "Redis connection cut between write and reply": redis_lost_reply,
     "Memcached connection cut between write and reply": memcached_lost_reply,
+    "PostgreSQL crashed and restarted": postgres_restart,
+    "PostgreSQL connection cut between write and reply": postgres_lost_reply,
     "SQLite locked by another program": sqlite_locked,
     "SQLite's file cannot grow": sqlite_full,
 }

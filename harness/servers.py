@@ -1,8 +1,10 @@
-"""Redis, Sentinel, Cluster and Memcached processes on free loopback ports."""
+"""Redis, Sentinel, Cluster, Memcached and PostgreSQL processes on free loopback ports."""
 
 import getpass
+import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -10,6 +12,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psycopg
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -33,7 +36,7 @@ def wait_until(condition, seconds=30):
         try:
             if result := condition():
                 return result
-        except (OSError, redis.RedisError):
+        except (OSError, redis.RedisError, psycopg.OperationalError):
             pass
         assert time.monotonic() < deadline, f"still waiting for {condition} after {seconds} s"
         time.sleep(0.02)
@@ -45,6 +48,8 @@ def is_listening(port):
 
 
 class Server:
+    user = None
+
     def __init__(self):
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="coldagent-"))
@@ -53,7 +58,7 @@ class Server:
     def start(self):
         assert shutil.which(self.command[0]), f"{self.command[0]} is missing: run scripts/test"
         self.process = subprocess.Popen(
-            list(map(str, self.command)), cwd=self.folder, stdout=subprocess.DEVNULL
+            list(map(str, self.command)), cwd=self.folder, stdout=subprocess.DEVNULL, user=self.user
         )
         wait_until(lambda: is_listening(self.port))
 
@@ -95,6 +100,82 @@ class Memcached(Server):
         with socket.create_connection(("127.0.0.1", self.port)) as link, link.makefile("rb") as got:
             link.sendall(f"{line}\r\n".encode())
             return list(iter(lambda: got.readline().decode().strip(), "END"))
+
+
+class _Unprivileged(Server):
+    """PostgreSQL and PgBouncer refuse to run as root."""
+
+    user = "nobody" if os.getuid() == 0 else None
+
+    def __init__(self):
+        super().__init__()
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        if self.user:
+            shutil.chown(self.folder, self.user)
+
+    def start(self):
+        super().start()
+        wait_until(lambda: self.do("SELECT 1"))
+
+    def do(self, statement, *values):
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(statement, values or None)
+            return cursor.fetchall() if cursor.description else None
+
+
+def _installed(program):
+    """Debian keeps these off the PATH."""
+    folders = [
+        os.environ["PATH"],
+        *map(str, Path("/usr/lib/postgresql").glob("*/bin")),
+        "/usr/sbin",
+    ]
+    found = shutil.which(program, path=os.pathsep.join(folders))
+    assert found, f"{program} is missing: run scripts/test"
+    return found
+
+
+class Postgres(_Unprivileged):
+    def __init__(self, *options):
+        super().__init__()
+        create = [
+            _installed("initdb"),
+            "-N",
+            "-A",
+            "trust",
+            "-U",
+            "postgres",
+            "--no-locale",
+            "data",
+        ]
+        subprocess.run(create, cwd=self.folder, user=self.user, check=True, capture_output=True)
+        self.command = [_installed("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", self.port]
+        self.command += ["-k", "", "--log_min_messages=panic", *options]
+
+    def cut_clients(self):
+        self.do(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s",
+            "coldagent",
+        )
+
+    def kill(self):
+        """A crash, with recovery at the next start. SIGKILL would leave its children running."""
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+
+
+class PgBouncer(_Unprivileged):
+    """In transaction mode, with fewer server connections than one pool has."""
+
+    def __init__(self, postgres):
+        super().__init__()
+        (self.folder / "bouncer.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nauth_type = any\n"
+            "unix_socket_dir =\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "server_round_robin = 1\n"
+        )
+        self.command = [_installed("pgbouncer"), "-q", "bouncer.ini"]
 
 
 @contextmanager

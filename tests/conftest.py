@@ -76,17 +76,32 @@ def cluster_url():
         yield url
 
 
+@pytest.fixture(scope="session")
+def postgres_server():
+    with servers.Postgres("--fsync=off") as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server, name):
+    """An empty schema of its own."""
+    postgres_server.do(f"CREATE SCHEMA s{name}")
+    url = f"{postgres_server.url}?options=-csearch_path%3Ds{name}"
+    yield url
+    postgres_server.cut_clients()  # those of agents that the test left open
+
+
 @pytest.fixture
 def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/chats.db"
 
 
-@pytest.fixture(params=["redis", "sentinel", "cluster", "sqlite", "memcached"])
+@pytest.fixture(params=["redis", "sentinel", "cluster", "postgres", "sqlite", "memcached"])
 def shared_url(request):
     return request.getfixturevalue(f"{request.param}_url")
 
 
-@pytest.fixture(params=["memory", "redis", "sqlite", "memcached"])
+@pytest.fixture(params=["memory", "redis", "postgres", "sqlite", "memcached"])
 def store_url(request, name):
     """One store of each kind."""
     if request.param == "memory":

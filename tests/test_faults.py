@@ -24,7 +24,7 @@ def test_forked_processes_and_threads_lose_nothing(shared_url, users):
     assert faults.crowd(shared_url, turns=128, users=users) == {"stored": 128, "lost": 0}
 
 
-@pytest.mark.parametrize("store", ["redis_url", "sqlite_url", "memcached_url"])
+@pytest.mark.parametrize("store", ["redis_url", "postgres_url", "sqlite_url", "memcached_url"])
 def test_killed_writers_leave_whole_turns(request, store):
     result = faults.kill_writers(request.getfixturevalue(store), times=5)
     assert (result["stored"] > 5, result["lost"]) == (True, 0)

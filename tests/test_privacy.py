@@ -10,11 +10,11 @@ from langchain_core.messages import AIMessage
 from coldagent import RequestError, StoreError
 from coldagent.testing import ScriptedChatModel, tool_call
 from harness import servers
-from tests.support.dumps import dump_memcached, dump_redis
+from tests.support.dumps import dump_memcached, dump_postgres, dump_redis
 from tests.support.helpers import KEY, OTHER_KEY, scripted, stored
 
 
-@pytest.fixture(params=["redis", "sqlite", "memcached"])
+@pytest.fixture(params=["redis", "postgres", "sqlite", "memcached"])
 def at_rest(request):
     """A store's URL, and a function that gives every byte that it holds."""
     if request.param == "sqlite":
@@ -23,11 +23,11 @@ def at_rest(request):
             lambda: str([file.read_bytes() for file in Path().glob("chats.db*")]),
         )
     else:
-        kind, dump = (
-            (servers.Redis, dump_redis)
-            if request.param == "redis"
-            else (servers.Memcached, dump_memcached)
-        )
+        kind, dump = {
+            "redis": (servers.Redis, dump_redis),
+            "postgres": (servers.Postgres, dump_postgres),
+            "memcached": (servers.Memcached, dump_memcached),
+        }[request.param]
         with kind() as server:
             yield server.url, lambda: str(dump(server))
 

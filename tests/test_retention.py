@@ -113,10 +113,10 @@ def test_process_memory_is_bounded_in_bytes(caplog):
 
 
 def test_undo_reads_no_more_of_a_long_log(redis_server, redis_url, sqlite_url, monkeypatch):
-    read, page = [], SQLiteStore._page
+    read, page = [], SQLiteStore.read
 
     def counted(*args):
-        found = page(*args)
+        found = yield from page(*args)
         read.extend(found.records)
         return found
 
@@ -130,7 +130,7 @@ def test_undo_reads_no_more_of_a_long_log(redis_server, redis_url, sqlite_url, m
         assert len(agent.memory.undo(turns)) == 2
         return traffic() - before
 
-    monkeypatch.setattr(SQLiteStore, "_page", counted)
+    monkeypatch.setattr(SQLiteStore, "read", counted)
     for url in redis_url, sqlite_url:
         assert cost(url, 2000) < 2 * cost(url, 10)
 

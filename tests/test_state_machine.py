@@ -346,7 +346,9 @@ class Conversations(RuleBasedStateMachine):
             assert Counter(memory.conversations(user)) == in_use
 
 
-@pytest.mark.parametrize("kind", ["memory", "redis", "cluster", "sqlite", "memcached", "encrypted"])
+@pytest.mark.parametrize(
+    "kind", ["memory", "redis", "cluster", "postgres", "sqlite", "memcached", "encrypted"]
+)
 def test_a_store_follows_the_model(request, kind, name):
     if kind == "memory":
         store = {"persistent_store": f"memory://{name}"}

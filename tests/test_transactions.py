@@ -56,6 +56,7 @@ def test_a_refused_write_raises_and_carries_the_reply(ask):
         "redis+cluster://:hush@127.0.0.1:{}",
         "redis+sentinel://:hush@127.0.0.1:{}/main",
         "memcached://127.0.0.1:{}",
+        "postgresql://app:hush@127.0.0.1:{}/chats",
         "sqlite:///no/such/folder/{}.db",
     ],
 )

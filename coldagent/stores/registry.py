@@ -11,16 +11,19 @@ from coldagent.config.context import Context
 from coldagent.config.keys import fold, suggest
 from coldagent.config.sections import MemoryKeys
 from coldagent.errors import ConfigError
+from coldagent.runtime import require
 from coldagent.stores.contract import Store
 from coldagent.stores.custom import CustomStore
 from coldagent.stores.in_process import InProcessStore
 
 _PATH = "chat_memory.persistent_store"
 _REDIS_SCHEMES = [s + t for s in ("redis", "rediss") for t in ("", "+cluster", "+sentinel")]
-_SCHEMES = [*_REDIS_SCHEMES, "sqlite", "memcached", "memory"]
+_SCHEMES = [*_REDIS_SCHEMES, "postgresql", "postgres", "sqlite", "memcached", "memory"]
 _EXAMPLES = {
     "ehcache": "sqlite:///chats.db",
     "memcached": "memcached://localhost:11211",
+    "postgres": "postgresql://localhost/chats",
+    "postgresql": "postgresql://localhost/chats",
     "redis": "redis://localhost:6379/0",
 }
 
@@ -99,6 +102,12 @@ def _from_url(url: str, context: Context) -> Store:
             from coldagent.stores.memcached import MemcachedStore
 
             _by_url.setdefault(url, MemcachedStore(url))
+        elif scheme.partition("+")[0] in ("postgresql", "postgres"):  # SQLAlchemy adds a driver
+            require("psycopg", "postgres")
+            require("psycopg_pool", "postgres")
+            from coldagent.stores.postgres import PostgresStore
+
+            _by_url.setdefault(url, PostgresStore(url))
         elif scheme in _REDIS_SCHEMES:
             from coldagent.stores.redis import RedisStore
             from coldagent.stores.redis_clients import UrlClients

@@ -1,35 +1,24 @@
 """SQLite: durable on one server, with nothing to run."""
 
-import hashlib
 import os
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from functools import partial, wraps
-from math import inf
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TypeVar
 
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, threaded
-from coldagent.stores.codec import new_id
-from coldagent.stores.contract import (
-    EVERYTHING,
-    MARKER_SECONDS,
-    TIMEOUT_SECONDS,
-    Address,
-    Page,
-    Store,
-    Write,
-    mark_of,
-)
+from coldagent.stores.contract import TIMEOUT_SECONDS, Address
+from coldagent.stores.sql import Operation, SqlStore
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
-_PURGED_PER_WRITE = 100
+_SPELLINGS = {"indexed(": "(", "greatest(": "max(", "least(": "min(", " FOR UPDATE SKIP LOCKED": ""}
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -49,40 +38,9 @@ CREATE TABLE IF NOT EXISTS coldagent_markers (
     key TEXT PRIMARY KEY, token BLOB NOT NULL, expires REAL NOT NULL);
 CREATE INDEX IF NOT EXISTS coldagent_marker_expiry ON coldagent_markers (expires);
 """
-_LIVE = "(expires IS NULL OR expires > ?)"
-
-_Operation = Callable[Concatenate["SQLiteStore", P], T]
 
 
-class _Chat(NamedTuple):
-    """Positions here count from 0, and in the tables from 1."""
-
-    id: int | None = None
-    first: int = 0
-    end: int = 0
-    note: bytes = b""
-    expires: float | None = None
-
-
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
-
-
-def _transaction(
-    *, writes: bool, erases: bool = False
-) -> Callable[[_Operation[P, T]], _Operation[P, Flow[T]]]:
-    def decorate(operation: _Operation[P, T]) -> _Operation[P, Flow[T]]:
-        @wraps(operation)
-        def flow(store: "SQLiteStore", /, *args: P.args, **kwargs: P.kwargs) -> Flow[T]:
-            work = partial(operation, store, *args, **kwargs)
-            return threaded(store.transact, work, writes, erases)
-
-        return flow
-
-    return decorate
-
-
-class SQLiteStore(Store):
+class SQLiteStore(SqlStore):
     """One connection per process, which its threads take in turn."""
 
     def __init__(self, path: Path) -> None:
@@ -92,77 +50,12 @@ class SQLiteStore(Store):
         self._connection: sqlite3.Connection | None = None
         _stores.add(self)
 
-    @_transaction(writes=False)
-    def read(self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING) -> Page:
-        return self._page(address, self._chat(address), limit, since, before)
+    def run(self, start: Callable[[], Operation[T]], changes: Address | None = None) -> Flow[T]:
+        return threaded(self._transact, start(), bool(changes))
 
-    @_transaction(writes=True)
-    def write(self, address: Address, write: Write) -> bool:
-        chat = self._chat(address)
-        page = self._page(address, chat, EVERYTHING, write.since)
-        if write.is_in(page) or not write.fits(page):
-            return write.is_in(page)
-        self._purge()
-        at = chat.end if write.at is None else write.at
-        end, note = at + len(write.records), chat.note if write.note is None else write.note
-        if chat.id is None or (end == chat.first and not note):
-            self._remove(address)  # if it was not found, it may be there, expired
-        if end == chat.first and not note:
-            return True
-        expires = chat.expires if write.ttl is None else time.time() + write.ttl
-        (id_,) = self._execute(
-            "INSERT INTO coldagent_chats (owner, name, recency, expires, summary, first, last) "
-            "VALUES (?1, ?2, (SELECT ifnull(max(recency), 0) + 1 FROM coldagent_chats "
-            "WHERE owner = ?1), ?3, ?4, 1, ?5) ON CONFLICT (owner, name) DO UPDATE SET "
-            "recency = iif(?6, excluded.recency, recency), expires = ?3, summary = ?4, last = ?5 "
-            "RETURNING id",
-            *(address.directory, address.conversation, None if expires == inf else expires),
-            *(note or None, end, bool(write.own)),
-        ).fetchone()
-        if at < chat.end:
-            self._execute("DELETE FROM coldagent_records WHERE chat = ? AND position > ?", id_, at)
-        rows = [(id_, position, new) for position, new in enumerate(write.records, at + 1)]
-        self._open().executemany("INSERT INTO coldagent_records VALUES (?, ?, ?)", rows)
-        self._open().executemany(
-            "UPDATE coldagent_records SET record = ? WHERE chat = ? AND position = ?",
-            [(record, id_, position + 1) for position, record in write.edits.items()],
-        )
-        if (first := write.first_kept(chat.first, end, partial(self._record, id_))) > chat.first:
-            self._execute(
-                "DELETE FROM coldagent_records WHERE chat = ? AND position <= ?", id_, first
-            )
-            self._execute("UPDATE coldagent_chats SET first = ? WHERE id = ?", first + 1, id_)
-        return True
-
-    @_transaction(writes=True)
-    def clear(self, address: Address) -> None:
-        self._mark(address.cleared)
-        self._remove(address)
-
-    @_transaction(writes=False)
-    def conversations(self, address: Address, limit: int = EVERYTHING) -> list[str]:
-        rows = self._execute(
-            f"SELECT name FROM coldagent_chats WHERE owner = ? AND {_LIVE} "
-            "ORDER BY recency DESC LIMIT ?",
-            *(address.directory, time.time(), limit),
-        )
-        return [row[0] for row in rows]
-
-    @_transaction(writes=True)
-    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> bool:
-        if self._profile(address) != seen:
-            return False
-        self._execute("DELETE FROM coldagent_profiles WHERE key = ?", address.profile)
-        if new:
-            self._execute("INSERT INTO coldagent_profiles VALUES (?, ?)", address.profile, new)
-        return True
-
-    @_transaction(writes=True, erases=True)
-    def forget(self, address: Address) -> None:
-        self._mark(address.forgotten)
-        if not address.member:
-            self._execute("DELETE FROM coldagent_chats WHERE owner = ?", address.directory)
-        self._execute("DELETE FROM coldagent_profiles WHERE key = ?", address.profile)
+    def forget(self, address: Address) -> Flow[None]:
+        yield from super().forget(address)
+        yield from threaded(self._checkpoint)
 
     def disconnect(self) -> None:
         with self.lock:
@@ -170,20 +63,33 @@ class SQLiteStore(Store):
                 self._connection.close()
                 self._connection = None
 
-    def transact(self, work: Callable[[], T], writes: bool, erases: bool) -> T:
-        if not self.lock.acquire(timeout=2 * TIMEOUT_SECONDS):
-            raise self._failure("database is locked")
-        try:
-            with self._open() as connection:
-                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                result = work()
-            # Until a checkpoint, the files still hold the old pages.
-            if erases and connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+    def _transact(self, operation: Operation[T], writes: bool) -> T:
+        with self._connected() as connection, connection:
+            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            rows, now = None, time.time()
+            while True:
+                try:
+                    text, values, _ = operation.send(rows)
+                except StopIteration as end:
+                    result: T = end.value
+                    return result
+                rows = connection.execute(_spelled(text), {"now": now, **values}).fetchall()
+
+    def _checkpoint(self) -> None:
+        """Until then, the files still hold the old pages."""
+        with self._connected() as connection:
+            if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise StoreError(
                     f"The data is deleted from {self.label}, but stays on disk while another "
                     "program is reading it. Call forget again when that has finished."
                 )
-            return result
+
+    @contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        if not self.lock.acquire(timeout=2 * TIMEOUT_SECONDS):
+            raise self._failure("database is locked")
+        try:
+            yield self._open()
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from error
         finally:
@@ -217,61 +123,12 @@ class SQLiteStore(Store):
                 time.sleep(0.01)
         return connection
 
-    def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
-        return self._open().execute(statement, values)
 
-    def _value(self, query: str, *values: object) -> bytes:
-        row = self._execute(query, *values).fetchone()
-        return row[0] if row else b""
-
-    def _chat(self, address: Address) -> _Chat:
-        row = self._execute(
-            "SELECT id, first - 1, last, ifnull(summary, x''), expires FROM coldagent_chats "
-            f"WHERE owner = ? AND name = ? AND {_LIVE}",
-            *(address.directory, address.conversation, time.time()),
-        ).fetchone()
-        return _Chat(*row or ())
-
-    def _page(
-        self, address: Address, chat: _Chat, limit: int, since: int, before: int = EVERYTHING
-    ) -> Page:
-        end = max(chat.first, min(chat.end, before))
-        start = max(chat.first, min(since, end), end - limit)
-        rows = self._execute(
-            "SELECT record FROM coldagent_records WHERE chat = ? AND position BETWEEN ? AND ? "
-            "ORDER BY position",
-            *(chat.id, start, end),
-        )
-        records = [row[0] for row in rows]
-        anchor = mark_of(records.pop(0)) if start > chat.first else b""
-        marker = "SELECT token FROM coldagent_markers WHERE key = ?"
-        markers = tuple(self._value(marker, _digest(key)) for key in address.markers)
-        return Page(chat.first, start, anchor, records, chat.note, self._profile(address), markers)
-
-    def _record(self, chat: int, position: int) -> bytes:
-        query = "SELECT record FROM coldagent_records WHERE chat = ? AND position = ?"
-        return self._value(query, chat, position + 1)
-
-    def _profile(self, address: Address) -> bytes:
-        return self._value("SELECT record FROM coldagent_profiles WHERE key = ?", address.profile)
-
-    def _mark(self, key: str) -> None:
-        marker = _digest(key), new_id().encode(), time.time() + MARKER_SECONDS
-        self._execute("REPLACE INTO coldagent_markers VALUES (?, ?, ?)", *marker)
-
-    def _purge(self) -> None:
-        for table in "coldagent_chats", "coldagent_markers":
-            self._execute(
-                f"DELETE FROM {table} WHERE rowid IN "
-                f"(SELECT rowid FROM {table} WHERE expires <= ? LIMIT {_PURGED_PER_WRITE})",
-                time.time(),
-            )
-
-    def _remove(self, address: Address) -> None:
-        self._execute(
-            "DELETE FROM coldagent_chats WHERE owner = ? AND name = ?",
-            *(address.directory, address.conversation),
-        )
+@lru_cache(256)
+def _spelled(text: str) -> str:
+    for shared, own in _SPELLINGS.items():
+        text = text.replace(shared, own)
+    return text
 
 
 # SQLite forbids carrying an open connection across fork, even if the child never uses it.

@@ -35,6 +35,11 @@ def load_memcached(server, dump):
         client.set_many(dump, noreply=False)
 
 
+def dump_postgres(server):
+    tables = server.do("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    return {table: server.do(f"SELECT * FROM {table}") for (table,) in tables}
+
+
 def dump_sqlite(path):
     with closing(sqlite3.connect(path)) as database:
         return list(database.iterdump())
