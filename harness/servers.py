@@ -146,6 +146,8 @@ class Postgres(_Unprivileged):
             "-U",
             "postgres",
             "--no-locale",
+            "-E",
+            "UTF8",
             "data",
         ]
         subprocess.run(create, cwd=self.folder, user=self.user, check=True, capture_output=True)
