@@ -79,7 +79,7 @@ class _Found(NamedTuple):
 class SqlStore(Store):
     @abstractmethod
     def run(self, start: Callable[[], Operation[T]], changes: Address | None = None) -> Flow[T]:
-        """Run an operation as a transaction, while no other changes that user's rows."""
+        """Run one query, or a transaction during which no other `changes` that user's rows."""
 
     def read(
         self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING

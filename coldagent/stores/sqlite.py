@@ -65,7 +65,8 @@ class SQLiteStore(SqlStore):
 
     def _transact(self, operation: Operation[T], writes: bool) -> T:
         with self._connected() as connection, connection:
-            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            if writes:
+                connection.execute("BEGIN IMMEDIATE")
             rows, now = None, time.time()
             while True:
                 try:
