@@ -21,7 +21,7 @@ def every_store():
             "Redis": enter(servers.Redis()).url,
             "PostgreSQL": enter(servers.Postgres()).url,
             "SQLite": "sqlite:///chats.db",
-            "Memcached": enter(servers.Memcached("-m", "2048", "-I", "16m")).url,
+            "Memcached": enter(servers.Memcached("-m", "2048")).url,
             "Redis Sentinel": enter(servers.sentinel())[0],
             "Redis Cluster": enter(servers.cluster())[0],
         }

@@ -3,18 +3,21 @@
 import socket
 import socketserver
 import threading
+import time
 from contextlib import suppress
 from selectors import EVENT_READ, DefaultSelector
 
 
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
+    request_queue_size = 128
 
     def __init__(self, target_port):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target_port = target_port
         self.port = self.server_address[1]
-        self.round_trips = self.connections = self.cuts = 0
+        self.round_trips = self.connections = self.cuts = self.bytes = 0
+        self.delay = 0
         self.cut_after = None
         """Bytes: the next request that holds them is delivered, and its reply is lost."""
 
@@ -40,7 +43,9 @@ class _Relay(socketserver.BaseRequestHandler):
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 selector.register(link, EVENT_READ)
             while data := (source := selector.select()[0][0].fileobj).recv(1 << 20):
+                proxy.bytes += len(data)
                 if source is self.request:
+                    time.sleep(proxy.delay)
                     asked = True
                     if proxy.cut_after and proxy.cut_after in data:
                         doomed, proxy.cut_after = True, None

@@ -1,18 +1,17 @@
 """Memcached: volatile, with compare-and-swap so that no update is lost.
 
-A conversation is one item: its generation, its note and its records, a line each, with the
-position of the first in the item's flags. A user's index holds the current generation.
+A user's index lists their conversations and holds the current generation.
 If Memcached evicts the index, `forget` can no longer find the conversations, so those of an older
 generation count as gone too.
 """
 
-import hashlib
 import json
+import logging
 import random
 import time
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
-from itertools import islice
+from itertools import count, islice
 from math import ceil, inf
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import urlsplit
@@ -22,24 +21,16 @@ from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, threaded
 from coldagent.runtime import KeyedLocks, PerProcess, require
 from coldagent.stores.codec import new_id, unreadable
-from coldagent.stores.contract import (
-    EVERYTHING,
-    MARKER_SECONDS,
-    TIMEOUT_SECONDS,
-    Address,
-    Page,
-    Store,
-    Write,
-    span,
-)
+from coldagent.stores.contract import EVERYTHING, TIMEOUT_SECONDS, Address, Page, Store, Write
+from coldagent.stores.memcached_chat import Chat, MissingPageError
+from coldagent.stores.memcached_items import Blob, Item, Items
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LONGEST_RELATIVE_EXPIRY = 30 * 86400  # Memcached reads anything above as a Unix time
 _CONTENTION_SECONDS = 30
-_EXPIRE_NOW = -1
 _PRUNE_EVERY = 128
+_log = logging.getLogger("coldagent")
 
 
 class _Index(NamedTuple):
@@ -50,12 +41,6 @@ class _Index(NamedTuple):
     @property
     def expires(self) -> int:
         return max(self.expiries.values()) if all(self.expiries.values()) else 0
-
-
-class _Item(NamedTuple):
-    value: bytes = b""
-    flags: int = 0
-    version: bytes | None = None
 
 
 def _remote(
@@ -92,42 +77,56 @@ class MemcachedStore(Store):
         # Threads queue for a busy item, so that only processes have to race for it.
         self._locks = KeyedLocks()
 
+    @property
+    def _items(self) -> Items:
+        return Items(self._client.get())
+
     @_remote
     def read(self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING) -> Page:
-        listing, chat, profile, *markers = self._get(
-            address.directory, address.chat, address.profile, *address.markers
-        )
-        return _page(chat, _read_index(listing), limit, since, before, profile, markers)
+        loaded: dict[Blob, list[bytes]] = {}
+        for _ in self._attempts():
+            listing, item, profile, *markers = self._items.get(
+                address.directory, address.chat, address.profile, *address.markers
+            )
+            index = _read_index(listing)
+            chat = Chat(self._items, item, index.generation, loaded)
+            try:
+                part = chat.span(limit, since, before)
+                break
+            except MissingPageError as missing:
+                self._mend(address, index, chat, missing)
+        return Page(*part, chat.note, profile.value, tuple(marker.value for marker in markers))
 
     @_remote
     def write(self, address: Address, write: Write) -> bool:
-        is_listed = False
+        is_listed, loaded = False, dict[Blob, list[bytes]]()
         with self._locks[address.chat]:
             for _ in self._attempts():
                 # The markers come last: an erasure that they miss also changes the chat's version.
-                listing, chat, *markers = self._get(
+                listing, item, *markers = self._items.get(
                     address.directory, address.chat, *address.markers
                 )
                 index = _read_index(listing)
-                page = _page(chat, index, EVERYTHING, write.since, EVERYTHING, _Item(), markers)
-                if write.is_in(page) or not write.fits(page):
-                    return write.is_in(page)
-                # The index comes first: it may name a chat that is not there, never the reverse.
-                if (
-                    not is_listed
-                    and (changed := self._listed(address, index, write)) != listing.value
-                ):
-                    is_listed = self._swap(address.directory, listing, changed, index.expires)
-                    continue
-                value, first = _written(chat, index, write)
-                expires = index.expiries.get(address.conversation, 0)
-                if self._swap(address.chat, chat, value, expires, first):
-                    break
+                chat = Chat(self._items, item, index.generation, loaded)
+                try:
+                    part = chat.span(EVERYTHING, write.since, EVERYTHING)
+                    page = Page(*part, chat.note, b"", tuple(marker.value for marker in markers))
+                    if write.is_in(page) or not write.fits(page) or write.since < chat.first:
+                        return write.is_in(page)
+                    # The index comes first: it may name a chat that is absent, never the reverse.
+                    listed = listing.value if is_listed else self._listed(address, index, write)
+                    if listed != listing.value:
+                        changed = listing._replace(value=listed)
+                        is_listed = self._items.swap(listing, changed, index.expires)
+                    elif chat.write(write, index.expiries.get(address.conversation, 0)):
+                        break
+                except MissingPageError as missing:
+                    self._mend(address, index, chat, missing)
         return True
 
     @_remote
     def conversations(self, address: Address, limit: int = EVERYTHING) -> list[str]:
-        index = _read_index(*self._get(address.directory))
+        index = _read_index(*self._items.get(address.directory))
         names, found = reversed(index.expiries), list[str]()
         while batch := list(islice(names, min(limit - len(found), _PRUNE_EVERY))):
             found += self._stored(address, index, batch)
@@ -135,24 +134,27 @@ class MemcachedStore(Store):
 
     @_remote
     def swap_profile(self, address: Address, seen: bytes, new: bytes) -> bool:
-        (profile,) = self._get(address.profile)
-        return profile.value == seen and self._swap(address.profile, profile, new)
+        (old,) = self._items.get(address.profile)
+        return old.value == seen and self._items.swap(old, old._replace(value=new))
 
     @_remote
     def clear(self, address: Address) -> None:
         # The name stays in the index, where a turn that is being written may need it.
-        self._erase({address.cleared: new_id().encode(), address.chat: b""})
+        self._items.mark(address.cleared, new_id().encode())
+        self._items.erase(address.chat)
 
     @_remote
     def forget(self, address: Address) -> None:
-        self._erase({address.forgotten: new_id().encode(), address.profile: b""})
+        self._items.mark(address.forgotten, new_id().encode())
+        self._items.erase(address.profile)
         if not address.member:
             try:
-                names = [*_read_index(*self._get(address.directory)).expiries]
+                names = [*_read_index(*self._items.get(address.directory)).expiries]
             except StoreError:
                 names = []  # a damaged index must not stand in the way of erasing the rest
-            chats = [address.at(name).chat for name in {*names, ""}]
-            self._erase(dict.fromkeys([*chats, address.directory], b""))
+            for name in {*names, ""}:
+                self._items.erase(address.at(name).chat)
+            self._items.erase(address.directory)
 
     def disconnect(self) -> None:
         if client := self._client.pop():
@@ -169,9 +171,13 @@ class MemcachedStore(Store):
                 return self.attempt(operation, retries - 1)
             raise StoreError(
                 f"{self.label} failed with {type(error).__name__}: {error}. Check that it is "
-                "running, and that its item size (-I) holds a whole conversation, or keep less: "
-                "keep_messages is 1,000 by default with recall."
+                "running, and that its item size (-I) is at least the default, 1 MB."
             ) from error
+
+    def _mend(self, address: Address, index: _Index, chat: Chat, missing: MissingPageError) -> None:
+        # If another writer has only replaced the page, the swap fails.
+        if chat.drop_before(missing.end, index.expiries.get(address.conversation, 0)):
+            _log.warning("%s evicted part of a conversation. Its later turns remain.", self.label)
 
     def _listed(self, address: Address, index: _Index, write: Write) -> bytes:
         """Enter the write in `index`, and give that as an item's value."""
@@ -188,43 +194,21 @@ class MemcachedStore(Store):
         return json.dumps({"v": 1, **index._asdict()}).encode()
 
     def _stored(self, address: Address, index: _Index, names: list[str]) -> list[str]:
-        chats = self._get(*(address.at(name).chat for name in names))
-        return [name for name, c in zip(names, chats, strict=True) if any(_read_chat(c, index))]
-
-    def _get(self, *names: str) -> list[_Item]:
-        keys = [_key(name) for name in names]
-        found = self._client.get().gets_many(keys)
-        items = {key: _Item(value, flags, cas) for key, ((value, flags), cas) in found.items()}
-        return [items.get(key, _Item()) for key in keys]
-
-    def _swap(self, name: str, old: _Item, value: bytes, expires: int = 0, flags: int = 0) -> bool:
-        if not value:
-            expires = _EXPIRE_NOW  # Memcached has no conditional delete
-        elif expires and (left := ceil(expires - time.time())) < _LONGEST_RELATIVE_EXPIRY:
-            expires = max(left, 1)
-        if old.version is None:
-            return bool(self._client.get().add(_key(name), value, expires, flags=flags))
-        return bool(self._client.get().cas(_key(name), value, old.version, expires, flags=flags))
-
-    def _erase(self, values: dict[str, bytes]) -> None:
-        """Emptied, not deleted, so that a write under way cannot add the item again."""
-        for name, value in values.items():
-            self._client.get().set(_key(name), value, MARKER_SECONDS)
+        items = self._items.get(*(address.at(name).chat for name in names))
+        chats = (Chat(self._items, item, index.generation, {}) for item in items)
+        return [name for name, chat in zip(names, chats, strict=True) if chat.exists]
 
     def _attempts(self) -> Iterator[None]:
         deadline = time.monotonic() + _CONTENTION_SECONDS
         yield from (None, None)
-        while time.monotonic() < deadline:
-            time.sleep(random.uniform(0, 0.005))
+        for failures in count(1):
+            if time.monotonic() > deadline:
+                raise StoreError(f"{self.label} is too busy with this conversation. Try again.")
+            time.sleep(random.uniform(0, 0.005 * min(failures, 10)))
             yield
-        raise StoreError(f"{self.label} is too busy with this conversation. Try again.")
 
 
-def _key(name: str) -> str:
-    return "coldagent:" + hashlib.sha256(name.encode()).hexdigest()  # keys are at most 250 bytes
-
-
-def _read_index(item: _Item) -> _Index:
+def _read_index(item: Item) -> _Index:
     if not item.value:
         return _Index(new_id(), {})
     try:
@@ -233,40 +217,3 @@ def _read_index(item: _Item) -> _Index:
         return _Index(index["generation"], live)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise unreadable() from None
-
-
-def _read_chat(item: _Item, index: _Index) -> tuple[int, bytes, list[bytes]]:
-    """The position of its first record, its note and its records."""
-    if not item.value:
-        return 0, b"", []
-    if len(lines := item.value.split(b"\n")) < 3:
-        raise unreadable()
-    if lines[0] != index.generation.encode():
-        return 0, b"", []
-    return item.flags, lines[1], lines[2:] if lines[2] else []
-
-
-def _page(
-    chat: _Item,
-    index: _Index,
-    limit: int,
-    since: int,
-    before: int,
-    profile: _Item,
-    markers: list[_Item],
-) -> Page:
-    first, note, records = _read_chat(chat, index)
-    part = span(first, first + len(records), limit, since, before, lambda at: records[at - first])
-    return Page(*part, note, profile.value, tuple(marker.value for marker in markers))
-
-
-def _written(chat: _Item, index: _Index, write: Write) -> tuple[bytes, int]:
-    """The chat's value and flags after the write."""
-    first, note, records = _read_chat(chat, index)
-    for position in write.edits.keys() & range(first, first + len(records)) if write.edits else ():
-        records[position - first] = write.edits[position]
-    records[len(records) if write.at is None else write.at - first :] = write.records
-    note = note if write.note is None else write.note
-    start = write.first_kept(first, first + len(records), lambda at: records[at - first])
-    lines = [index.generation.encode(), note, *(records[start - first :] or [b""])]
-    return b"\n".join(lines) if records or note else b"", start
