@@ -212,6 +212,32 @@ def redis_failover(times):
     return {key: (max if key == "slowest" else sum)(run[key] for run in runs) for key in runs[0]}
 
 
+def redis_resharded(times):
+    """Each time, every user's slot moves to another node; at first, to one that had none."""
+
+    def disturb(load):
+        slots = {slot for node in nodes for slot in slots_on(node)}
+        for number, slot in enumerate(slots):
+            (source,) = (node for node in nodes if slot in slots_on(node))
+            target = nodes[0 if source is nodes[-1] else -1]
+            servers.move_slot(nodes, slot, source, target, pause=0.1 if number else 1.5)
+        for node in nodes:  # a key on a node that does not own its slot would be redirected
+            assert all(node.do("EXISTS", key) for key in node.do("KEYS", "*"))
+
+    def slots_on(node):
+        return {node.do("CLUSTER", "KEYSLOT", key) for key in node.do("KEYS", "*")}
+
+    with servers.cluster(spare=1) as (url, nodes):
+        result = under_load(url, disturb, times)
+        keys = [key.decode() for node in nodes for key in node.do("KEYS", "*")]
+        name = keys[0].partition("{")[2].partition(":")[0]
+        with Agent(chat_model=Forgetful([]), chat_memory={"persistent_store": url}, name=name) as a:
+            for user in "ada", "bob", "cy":
+                a.memory.forget(user)
+        assert all(b":forgotten:" in key for node in nodes for key in node.do("KEYS", "*"))
+        return result
+
+
 def _lost_replies(kind):
     def scenario(times):
         def disturb(load):
@@ -262,6 +288,7 @@ FAULTS = {
     "Redis read-only": redis_read_only,
     "Redis frozen": redis_frozen,
     "Redis master killed, Sentinel fails over": redis_failover,
+    "Redis Cluster resharded": redis_resharded,
     "Redis connection cut between write and reply": redis_lost_reply,
     "Memcached connection cut between write and reply": memcached_lost_reply,
     "PostgreSQL crashed and restarted": postgres_restart,

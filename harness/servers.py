@@ -17,6 +17,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+REDIS = os.environ.get("TEST_REDIS_SERVER", "redis-server")
+"""The program to test against, such as valkey-server."""
+
 
 def free_port():
     # Below the range that the system hands to clients, so a restarted server gets its port back.
@@ -76,7 +79,7 @@ class Server:
 
 
 class Redis(Server):
-    def __init__(self, *options, program="redis-server"):
+    def __init__(self, *options, program=REDIS):
         super().__init__()
         self.command = [program, "--port", self.port, "--bind", "127.0.0.1", "--save", "", *options]
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -198,26 +201,42 @@ def sentinel():
             f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
             "sentinel down-after-milliseconds main 1500\nsentinel failover-timeout main 3000\n"
         )
-        watcher.command = ["redis-server", "sentinel.conf", "--sentinel"]
+        watcher.command = [REDIS, "sentinel.conf", "--sentinel"]
         with watcher:
             wait_until(lambda: watcher.do("SENTINEL", "REPLICAS", "main"))
             yield f"redis+sentinel://127.0.0.1:{watcher.port}/main", master, replica
 
 
 @contextmanager
-def cluster():
-    """Three masters. Gives (url, nodes)."""
+def cluster(spare=0):
+    """Three masters, and `spare` more that have no slots. Gives (url, nodes)."""
     with ExitStack() as stack:
-        buses = [free_port() for _ in range(3)]
+        buses = [free_port() for _ in range(3 + spare)]
         nodes = [
             stack.enter_context(Redis("--cluster-enabled", "yes", "--cluster-port", bus))
             for bus in buses
         ]
-        for number, node in enumerate(nodes):
+        for node in nodes:  # or a master that gives up its last slot becomes a replica
+            node.do("CONFIG", "SET", "cluster-allow-replica-migration", "no")
+        for number, node in enumerate(nodes[:3]):
             slots = number * 16384 // 3, (number + 1) * 16384 // 3 - 1
             node.do("CLUSTER", "ADDSLOTSRANGE", *slots)
             node.do("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
         for node in nodes[1:]:
             node.do("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
         wait_until(lambda: all("cluster_state:ok" in str(n.do("CLUSTER", "INFO")) for n in nodes))
-        yield "redis+cluster://" + ",".join(f"127.0.0.1:{n.port}" for n in nodes), nodes
+        yield "redis+cluster://" + ",".join(f"127.0.0.1:{n.port}" for n in nodes[:3]), nodes
+
+
+def move_slot(nodes, slot, source, target, pause=0.0):
+    """The steps of a resharding, a key at a time, with a pause while the slot is split."""
+    ids = {node: node.do("CLUSTER", "MYID").decode() for node in (source, target)}
+    wait_until(lambda: target.do("CLUSTER", "SETSLOT", slot, "IMPORTING", ids[source]))
+    wait_until(lambda: source.do("CLUSTER", "SETSLOT", slot, "MIGRATING", ids[target]))
+    while keys := source.do("CLUSTER", "GETKEYSINSLOT", slot, 1):
+        source.do("MIGRATE", "127.0.0.1", target.port, keys[0], 0, 5000)
+        time.sleep(pause)
+        pause = 0
+    time.sleep(pause)
+    for node in dict.fromkeys([target, source, *nodes]):
+        wait_until(lambda node=node: node.do("CLUSTER", "SETSLOT", slot, "NODE", ids[target]))

@@ -35,7 +35,7 @@ def test_a_fault_loses_no_acknowledged_turn_and_the_agent_recovers(fault):
     result = faults.FAULTS[fault](times=1)
     # Replication is asynchronous: each of the three writers may lose its last turns.
     assert result["lost"] <= (6 if "fails over" in fault else 0)
-    assert (result["failures"] == 0) == ("connection cut" in fault)
+    assert (result["failures"] == 0) == ("connection cut" in fault or "resharded" in fault)
 
 
 def test_forked_children_do_not_share_the_providers_connection(provider):
@@ -100,12 +100,14 @@ def test_a_wrong_redis_password_is_not_shown():
     assert "wrong-one" not in str(raised.value)
 
 
-def test_memcached_refusing_a_large_value_is_an_error_and_loses_nothing(memcached_url, name):
-    agent, _ = scripted(["a", "b"], memory={"persistent_store": memcached_url}, name=name)
-    agent.chat("small")
-    with pytest.raises(StoreError, match="too large") as raised:
-        agent.chat("x" * 2_000_000)
-    assert (raised.value.response.message, stored(agent)) == ("b", ["small", "a"])
+def test_memcached_refusing_a_large_value_is_an_error_and_loses_nothing():
+    with servers.Memcached("-I", "64k", "-o", "slab_chunk_max=16384") as server:
+        agent, _ = scripted(["a", "b"], memory={"persistent_store": server.url})
+        with agent:
+            agent.chat("small")
+            with pytest.raises(StoreError, match="too large") as raised:
+                agent.chat("x" * 2_000_000)
+            assert (raised.value.response.message, stored(agent)) == ("b", ["small", "a"])
 
 
 def test_memcached_takes_a_ttl_of_over_thirty_days(memcached_url, name):

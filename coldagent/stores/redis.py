@@ -1,17 +1,19 @@
 """Redis and Valkey: standalone, behind Sentinel, or as a Cluster."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
 from coldagent.errors import StoreError
-from coldagent.flow import Flow
+from coldagent.flow import Emitting, Flow
 from coldagent.stores import redis_scripts as scripts
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import EVERYTHING, Address, Page, Store, Write
 from coldagent.stores.redis_clients import Clients
-from coldagent.stores.redis_list import RedisList, keys_of
+from coldagent.stores.redis_list import KEY_PREFIX, RedisList, fence_of, indexes_of, keys_of
 
 _BATCH = 500
+_HOLDS_DATA = re.compile(rb"[^}]*}:(chat|summary|profile):")
 
 
 class RedisStore(Store):
@@ -54,6 +56,21 @@ class RedisStore(Store):
         for names in _batches([] if address.member else (yield from self._names(address))):
             yield from self._erase(address, names, address.forgotten)
 
+    def users(self, agent: str) -> Emitting[Address, None]:
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", f"{KEY_PREFIX}{{{agent}:") + "*"
+        scanned = None
+        # Again if slots have moved, perhaps to a node that was already scanned.
+        while (layout := (yield from self.clients.layout())) != scanned:
+            for node in layout.nodes:
+                cursor = None
+                while cursor != 0:
+                    cursor, keys = yield from self.clients.scan(node, cursor or 0, pattern)
+                    names = (
+                        key.decode(errors="replace") for key in filter(_HOLDS_DATA.match, keys)
+                    )
+                    yield from {Address.of_key(name.removeprefix(KEY_PREFIX)) for name in names}
+            scanned = layout
+
     def disconnect(self) -> None:
         self.clients.disconnect()
 
@@ -70,12 +87,12 @@ class RedisStore(Store):
         return [name.decode() for name in live]
 
     def _erase(self, address: Address, names: list[str], *more: str) -> Flow[Any]:
-        keys = self._keys(address, names) + keys_of(*more)
+        keys = self._keys(address, names) + keys_of(fence_of(address), *more)
         return self.clients.run(scripts.ERASE, keys, *names, new_id())
 
     def _keys(self, address: Address, names: list[str]) -> list[str]:
         lists = (RedisList(self.clients, address.at(name)) for name in names)
-        return [*keys_of(address.directory), *(key for each in lists for key in each.key_list())]
+        return [*indexes_of(address), *(key for each in lists for key in each.key_list())]
 
 
 def _batches(names: list[str]) -> list[list[str]]:

@@ -1,8 +1,11 @@
 """Connecting to Redis: from a URL, with a pool per process and event loop, or an app's client."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from inspect import isawaitable
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import redis
@@ -22,8 +25,12 @@ from coldagent.stores.redis_scripts import Script
 RETRIES = 2
 MAX_ASYNC_COMMANDS = 32
 """Commands in flight per event loop. The rest queue, so a burst opens no more connections."""
+SLOT_MOVE_SECONDS = 30
+_SCAN_KEYS = 1000
+_TICKS = 10
 _AS_BYTES: dict[str, Any] = {NEVER_DECODE: True}  # even from an app's decoding client
-_FAILURES = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
+_NO_CLUSTER = redis.exceptions.RedisClusterException
+_FAILURES = (redis.RedisError, _NO_CLUSTER, OSError)
 _SENTINEL_PORT = 26379
 _UNBOUNDED = 2**31
 _OPTIONS = {
@@ -34,6 +41,13 @@ _OPTIONS = {
 }
 
 
+class Layout(NamedTuple):
+    """A Cluster's masters, and which has each slot. Any other server is the one node None."""
+
+    nodes: tuple[str | None, ...] = (None,)
+    slots: object = None
+
+
 class Clients(ABC):
     label: str
 
@@ -41,10 +55,11 @@ class Clients(ABC):
     def sync(self) -> Any: ...
 
     @abstractmethod
-    async def asend(self, *command: object) -> Any: ...
+    async def ause(self, action: Callable[..., Any], *arguments: object) -> Any: ...
 
-    def send(self, *command: object) -> Any:
-        return self.sync().execute_command(*command, **_AS_BYTES)
+    def use(self, action: Callable[..., Any], *arguments: object) -> Any:
+        """Call `action` with the client. For an async client it gives an awaitable."""
+        return action(self.sync(), *arguments)
 
     def disconnect(self) -> None:  # noqa: B027
         pass
@@ -52,17 +67,111 @@ class Clients(ABC):
     def run(self, script: Script, keys: list[str], *arguments: object) -> Flow[Any]:
         rest = (len(keys), *keys, *arguments)
         try:
+            return (yield from self._do(_send, "EVALSHA", script.sha, *rest))
+        except redis.exceptions.NoScriptError:
+            return (yield from self._do(_send, "EVAL", script.source, *rest))
+
+    def layout(self) -> Flow[Layout]:
+        if not (nodes := (yield from self._do(_nodes_manager))):
+            return Layout()
+        yield from self._do(lambda client: nodes.initialize())
+        slots = {slot: owners[0].name for slot, owners in nodes.slots_cache.items() if owners}
+        return Layout(tuple(sorted(set(slots.values()))), slots)
+
+    def scan(self, node: str | None, cursor: int, pattern: str) -> Flow[tuple[int, list[bytes]]]:
+        def step(client: Any) -> Any:
+            where = {"target_nodes": client.get_node(node_name=node)} if node else {}
+            return client.scan(cursor, pattern, _SCAN_KEYS, **where, **_AS_BYTES)
+
+        after, keys = yield from self._do(step)
+        return after[node] if node else after, keys
+
+    def _do(self, action: Callable[..., Any], *arguments: object) -> Flow[Any]:
+        began, reconnects = time.monotonic(), 0
+        while True:
             try:
-                return (yield from either(self.send, self.asend, "EVALSHA", script.sha, *rest))
+                if reconnects:
+                    yield from either(self.use, self.ause, _close_idle)
+                return (yield from either(self.use, self.ause, action, *arguments))
             except redis.exceptions.NoScriptError:
-                return (yield from either(self.send, self.asend, "EVAL", script.source, *rest))
-        except _FAILURES as error:
-            # The cause is left out: redis-py's errors can quote a command, and so a message.
-            problem = str(error).partition(" script:")[0].partition(", with args")[0][:200]
-            raise StoreError(
-                f"{self.label} failed with {type(error).__name__}: {problem.rstrip('.')}. "
-                "Check that it is running, writable and reachable with these credentials."
-            ) from None
+                raise
+            except AttributeError as error:
+                # How redis-py fails when it is sent to a new node, until that has its first slot.
+                if error.obj is not None or not (yield from self._do(_nodes_manager)):
+                    raise
+            except _FAILURES as error:
+                # The cause is left out: redis-py's errors can quote a command, and so a message.
+                problem = str(error).partition(" script:")[0].partition(", with args")[0][:200]
+                is_replica = isinstance(error, redis.ReadOnlyError) or "-READONLY" in problem
+                if is_replica and (reconnects := reconnects + 1) <= RETRIES:
+                    continue  # after a failover, the host name leads to the new master
+                if problem != "TTL exhausted.":  # redis-py waits under a second for a slot
+                    raise StoreError(
+                        f"{self.label} failed with {type(error).__name__}: {problem.rstrip('.')}. "
+                        "Check that it is running, writable and reachable with these credentials."
+                    ) from None
+            if time.monotonic() - began > SLOT_MOVE_SECONDS:
+                raise StoreError(
+                    f"{self.label} has been moving this user's hash slot for {SLOT_MOVE_SECONDS} "
+                    "seconds. If the resharding has stopped, run redis-cli --cluster fix."
+                )
+            yield from either(time.sleep, asyncio.sleep, 0.05)
+
+
+def _send(client: Any, *command: object) -> Any:
+    return client.execute_command(*command, **_AS_BYTES)
+
+
+def _nodes_manager(client: Any) -> Any:
+    return getattr(client, "nodes_manager", None)
+
+
+def _close_idle(client: Any) -> Any:
+    pool = getattr(client, "connection_pool", None)
+    return pool and pool.disconnect(inuse_connections=False)
+
+
+async def _result(value: Any) -> Any:
+    return await value if isawaitable(value) else value
+
+
+class _Queue:
+    """An event loop's client. A command may wait for its turn as long as the server answers."""
+
+    def __init__(self, client: Any, seconds: float) -> None:
+        self.client, self._seconds = client, seconds
+        self._slots = asyncio.Semaphore(MAX_ASYNC_COMMANDS)
+        self._failure, self._answered = redis.RedisError(), 0.0
+
+    async def use(self, action: Callable[..., Any], *arguments: object) -> Any:
+        failure, loop = self._failure, asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def tick(left: int) -> None:
+            # In steps, so that time in which the loop was busy is not held against the server.
+            nonlocal timer
+            if left:
+                timer = loop.call_later(self._seconds / _TICKS, tick, left - 1)
+            else:
+                deadline.reschedule(0)
+
+        async with self._slots:
+            if failure is not self._failure:
+                raise self._failure.with_traceback(None)
+            began = loop.time()
+            timer = loop.call_later(self._seconds / _TICKS, tick, _TICKS - 1)
+            try:
+                async with asyncio.timeout(None) as deadline:
+                    result = await _result(action(self.client, *arguments))
+            except (TimeoutError, redis.TimeoutError, redis.ConnectionError, _NO_CLUSTER) as error:
+                late = redis.TimeoutError("Timeout waiting for a reply")
+                if loop.time() - max(began, self._answered) >= self._seconds / 4:
+                    self._failure = late  # the server is silent, so those who wait give up too
+                raise late if isinstance(error, TimeoutError) else error from None
+            finally:
+                timer.cancel()
+            self._answered = loop.time()
+            return result
 
 
 class AppClient(Clients):
@@ -81,10 +190,10 @@ class AppClient(Clients):
             )
         return self._client
 
-    async def asend(self, *command: object) -> Any:
+    async def ause(self, action: Callable[..., Any], *arguments: object) -> Any:
         if self._is_async:
-            return await self._client.execute_command(*command, **_AS_BYTES)
-        return await asyncio.to_thread(self.send, *command)
+            return await _result(action(self._client, *arguments))
+        return await asyncio.to_thread(self.use, action, *arguments)
 
 
 class UrlClients(Clients):
@@ -98,8 +207,9 @@ class UrlClients(Clients):
             ) from None
         self._sync = PerProcess(lambda: self._connect(redis))
         self._async = PerLoop(
-            lambda: (self._connect(redis.asyncio), asyncio.Semaphore(MAX_ASYNC_COMMANDS)),
-            lambda opened: _aclose(opened[0]),
+            # Once for connecting, and once for the command.
+            lambda: _Queue(self._connect(redis.asyncio), 2 * self._options["socket_timeout"]),
+            lambda queue: _aclose(queue.client),
         )
 
     def _read(self, url: str) -> None:
@@ -144,7 +254,7 @@ class UrlClients(Clients):
             nodes = [api.cluster.ClusterNode(*node) for node in self._nodes]
             return api.RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)
         if api is redis.asyncio:
-            options["socket_timeout"] = None  # it costs a task per command; `asend` has a deadline
+            options["socket_timeout"] = None  # it costs a task per command; `_Queue` has a deadline
         if self._topology == "sentinel":
             login = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
             shared = {k: v for k, v in self._options.items() if k.startswith(("socket_", "ssl"))}
@@ -157,14 +267,8 @@ class UrlClients(Clients):
     def sync(self) -> Any:
         return self._sync.get()
 
-    async def asend(self, *command: object) -> Any:
-        client, slots = await self._async.get()
-        try:
-            # Once for waiting in the queue, and once for the command.
-            async with asyncio.timeout(2 * self._options["socket_timeout"]), slots:
-                return await client.execute_command(*command, **_AS_BYTES)
-        except TimeoutError:
-            raise redis.TimeoutError("Timeout waiting for a reply") from None
+    async def ause(self, action: Callable[..., Any], *arguments: object) -> Any:
+        return await (await self._async.get()).use(action, *arguments)
 
     def disconnect(self) -> None:
         if client := self._sync.pop():

@@ -1,5 +1,6 @@
 """One conversation's list in Redis. The one importer of langchain-community."""
 
+import time
 from math import ceil, inf
 from typing import Any
 
@@ -19,6 +20,18 @@ def keys_of(*names: str) -> list[str]:
     return [KEY_PREFIX + name for name in names]
 
 
+def indexes_of(address: Address) -> list[str]:
+    return [KEY_PREFIX + address.directory, KEY_PREFIX + address.key("expiries")]
+
+
+def fence_of(address: Address) -> str:
+    """A key that never exists, so Cluster holds a script back while its slot is being moved.
+
+    It would run one whose keys all exist, and abort it halfway at a key that it had just emptied.
+    """
+    return address.key("fence")
+
+
 class RedisList(RedisChatMessageHistory):
     """The stock class's list, read from a cursor and written in one atomic step.
 
@@ -34,12 +47,13 @@ class RedisList(RedisChatMessageHistory):
     def redis_client(self) -> Any:  # type: ignore[override]
         return self._clients.sync()
 
-    def key_list(self, *more: str) -> list[str]:
+    def key_list(self) -> list[str]:
         address = self._address
-        return [self.key, *keys_of(address.note, address.key("first", address.conversation), *more)]
+        first = address.key("first", address.conversation)
+        return [self.key, KEY_PREFIX + address.note, KEY_PREFIX + first]
 
     def read(self, limit: int, since: int, before: int) -> Flow[Page]:
-        keys = self.key_list(self._address.profile, *self._address.markers)
+        keys = self.key_list() + keys_of(self._address.profile, *self._address.markers)
         first, start, anchor, records, note, profile, markers = yield from self._clients.run(
             scripts.READ, keys, f"{limit} {since} {before}"
         )
@@ -52,11 +66,14 @@ class RedisList(RedisChatMessageHistory):
         # One argument, since each costs the client time.
         numbers = f"{seen.end} {'' if write.at is None else write.at} {write.keep_from} {ttl}"
         edits = [part for edit in write.edits.items() for part in edit]
-        numbers += f" {len(edits)}"
+        numbers += f" {time.time_ns() // 1_000_000} {len(edits)}"
         state = seen.newest + seen.note + b" ".join(seen.markers)
+        markers = address.markers
+        if all(seen.markers):  # otherwise a missing marker is as good as the fence
+            markers, state = [*markers, fence_of(address)], state + b" "
         others = yield from self._clients.run(
             scripts.WRITE,
-            self.key_list(address.directory, *address.markers),
+            self.key_list() + indexes_of(address) + keys_of(*markers),
             b"\n".join([numbers.encode(), write.own, state]),
             address.conversation,
             b"=" if write.note is None else write.note,

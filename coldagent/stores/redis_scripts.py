@@ -2,6 +2,8 @@
 
 A conversation has three keys: its list, newest first as LangChain's own class keeps it; its note;
 and the position of its oldest record. Every key that a script touches is one of its KEYS.
+
+A user has an index of conversations, by last write, and another of those that expire, by when.
 """
 
 import hashlib
@@ -20,7 +22,7 @@ def _script(body: str) -> Script:
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode())
 
 
-# KEYS: a conversation's three, one more, and the markers.
+# KEYS: a conversation's three, `own_keys` more, and the markers.
 _LOG = f"""
 local chat, note = KEYS[1], KEYS[2]
 local function mark(record) return string.sub(record or '', 1, {MARK_BYTES}) end
@@ -33,12 +35,13 @@ local function records(from, before)
   return from < before and call('LRANGE', chat, finish - before, finish - 1 - from) or {{}}
 end
 local markers = {{}}
-for i = 5, #KEYS do markers[i - 4] = call('GET', KEYS[i]) or '' end
+for i = 4 + own_keys, #KEYS do markers[#markers + 1] = call('GET', KEYS[i]) or '' end
 markers = table.concat(markers, ' ')
 """
 
 READ = _script(
-    _LOG
+    "local own_keys = 1"
+    + _LOG
     + """
 local limit, since, before = string.match(ARGV[1], '(%d+) (%d+) (%d+)')
 before = math.max(first, math.min(finish, before))
@@ -49,14 +52,15 @@ return {first, start, mark_at(start - 1), records(start, before),
 )
 
 # `Write.is_in`, `fits` and `first_kept`. Every read that can fail comes before the first write,
-# and that write is one that a full Redis refuses. Gives 0 if refused, and otherwise a few of the
-# user's other conversations if they should be checked for expiry.
+# and that write is one that a full Redis refuses. Gives 0 if refused, and otherwise those of the
+# user's other conversations that are due to have expired.
 WRITE = _script(
-    _LOG
+    "local own_keys = 2"
+    + _LOG
     + """
-local index, name, new_note = KEYS[4], ARGV[2], ARGV[3]
-local seen, at, keep_from, ttl, edits, own, state =
-  string.match(ARGV[1], '^(%d+) (%d*) (%d+) (%S*) (%d+)\\n([^\\n]*)\\n(.*)$')
+local index, expiries, name, new_note = KEYS[4], KEYS[5], ARGV[2], ARGV[3]
+local seen, at, keep_from, ttl, now, edits, own, state =
+  string.match(ARGV[1], '^(%d+) (%d*) (%d+) (%S*) (%d+) (%d+)\\n([^\\n]*)\\n(.*)$')
 seen, at, keep_from = tonumber(seen), tonumber(at), tonumber(keep_from)
 for _, record in ipairs(own ~= '' and records(at or seen, finish) or {}) do
   if mark(record) == own then return {} end
@@ -85,11 +89,13 @@ end
 if call('EXISTS', chat, note) == 0 then
   call('DEL', KEYS[3])
   call('ZREM', index, name)
+  call('ZREM', expiries, name)
   return {}
 end
 
-local is_new = latest[1] ~= name and (own ~= '' or not call('ZSCORE', index, name))
-  and call('ZADD', index, (latest[2] or 0) + 1, name) == 1
+if latest[1] ~= name and (own ~= '' or not call('ZSCORE', index, name)) then
+  call('ZADD', index, (latest[2] or 0) + 1, name)
+end
 for i = 1, 3 do
   if ttl < 0 then call('PERSIST', KEYS[i]) else call('PEXPIRE', KEYS[i], ttl) end
 end
@@ -99,19 +105,25 @@ if ttl < 0 then
 elseif index_ttl < ttl and (index_ttl ~= -1 or call('ZCARD', index) == 1) then
   call('PEXPIRE', index, ttl)
 end
-return is_new and latest[1] and ttl >= 0 and call('ZRANDMEMBER', index, 16) or {}
+if ttl < 0 then call('ZREM', expiries, name) else call('ZADD', expiries, now + ttl, name) end
+index_ttl = call('PTTL', index)
+if index_ttl < 0 then call('PERSIST', expiries) else call('PEXPIRE', expiries, index_ttl) end
+local due = call('ZRANGEBYSCORE', expiries, 0, '(' .. now, 'LIMIT', 0, 500)
+-- Clocks differ, so one may turn out to be there still.
+for _, other in ipairs(due) do call('ZADD', expiries, now + 60000, other) end
+return due
 """
 )
 
-# The scripts below take KEYS: the index, and each conversation's three. ARGV: their names.
+# The scripts below take KEYS: the two indexes, and each conversation's three. ARGV: their names.
 
 LIVE = _script("""
 local live = {}
 for i, name in ipairs(ARGV) do
-  if call('EXISTS', KEYS[3 * i - 1], KEYS[3 * i]) > 0 then
+  if call('EXISTS', KEYS[3 * i], KEYS[3 * i + 1]) > 0 then
     live[#live + 1] = name
-  elseif call('ZSCORE', KEYS[1], name) then
-    pcall(call, 'ZREM', KEYS[1], name)  -- a read-only server can still list
+  else
+    for index = 1, 2 do pcall(call, 'ZREM', KEYS[index], name) end  -- a replica can still list
   end
 end
 return live
@@ -120,8 +132,8 @@ return live
 # One more key is the marker, and one more argument its token. The deletions come first, because
 # a full Redis lets a script go on once it has written.
 ERASE = _script(f"""
-call('DEL', KEYS[#KEYS], unpack(KEYS, 2, #KEYS - 1))
-for i = 1, #ARGV - 1 do call('ZREM', KEYS[1], ARGV[i]) end
+call('DEL', KEYS[#KEYS], unpack(KEYS, 3, #KEYS - 1))
+for i = 1, #ARGV - 1 do call('ZREM', KEYS[1], ARGV[i]); call('ZREM', KEYS[2], ARGV[i]) end
 call('SET', KEYS[#KEYS], ARGV[#ARGV], 'EX', {MARKER_SECONDS})
 """)
 
