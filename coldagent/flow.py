@@ -151,6 +151,20 @@ async def _start_tasks(flows: Sequence[Flow[T]]) -> list[asyncio.Task[T]]:
     return [asyncio.create_task(arun(flow)) for flow in flows]
 
 
+def mapped(flow: Emitting[E, None], convert: Callable[[E], T | None]) -> Emitting[T, None]:
+    """The flow with its events converted. Those that become None are left out."""
+    resume: Callable[[Any], Any] = flow.send
+    given: Any = None
+    with suppress(StopIteration):
+        while True:
+            step = resume(given)
+            try:
+                output = step if type(step) is Step else convert(step)
+                resume, given = flow.send, None if output is None else (yield output)
+            except Exception as error:
+                resume, given = flow.throw, error
+
+
 def shielded(flow: Flow[T]) -> Flow[T]:
     """Finish a flow even if its task is cancelled, which web servers do again at every await."""
     return either(run, _shield, flow)

@@ -38,7 +38,7 @@ class Archive:
         self.remembers = keys is not None
         """Without memory there is no history, but users' personas and preferences still work."""
         self.keys = keys = keys or MemoryKeys()
-        self._agent = escape(agent_name)
+        self.agent = escape(agent_name)
         custom = dotted.function(keys.token_counter, "chat_memory.token_counter")
         budget = Budget.of(keys, TokenCounter(model_name, custom))
         self._codec = Codec(keys.encryption_key)
@@ -65,9 +65,9 @@ class Archive:
         )
         user, name = escape(caller.user_id), escape(caller.conversation)
         if per_user is False:
-            address = Address(self._agent, SHARED, name, member=user)
+            address = Address(self.agent, SHARED, name, member=user)
         else:
-            address = Address(self._agent, user or ANONYMOUS, name)
+            address = Address(self.agent, user or ANONYMOUS, name)
         log = Log(self.store, self._codec, address)
         return self._history(log, self._keeper, self.redactor, caller, user_id is OMITTED)
 

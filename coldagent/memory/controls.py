@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
 from coldagent.memory import transcript
-from coldagent.memory.archive import Archive
+from coldagent.memory.admin import Administration
 from coldagent.memory.calls import pending_in
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
@@ -22,12 +22,8 @@ from coldagent.stores.codec import FORMAT
 from coldagent.stores.contract import EVERYTHING, unescape
 
 
-class Memory:
+class Memory(Administration):
     """User ids follow the same `per_user` rules as in `chat`."""
-
-    def __init__(self, archive: Archive, delegates: Mapping[str, "Memory"]) -> None:
-        self._archive = archive
-        self._delegates = delegates
 
     def history(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> History:
         """The conversation as a LangChain `BaseChatMessageHistory`."""
@@ -118,7 +114,10 @@ class Memory:
             # In a shared conversation, the summary and the title are everyone's.
             if turns or not member:
                 conversations.append(
-                    {"name": name, **exported_form(turns, Note() if member else tail.note)}
+                    {
+                        "name": name,
+                        **exported_form(turns, Note() if member else tail.note, tail.retention),
+                    }
                 )
         profile = yield from user.log.profile()
         exported = {
@@ -164,15 +163,6 @@ class Memory:
                 failures.append(error)
         if failures:
             raise failures[0]
-
-    def _delegates_of(self, user_id: UserId) -> dict[str, "Memory"]:
-        """Those that could have answered this caller."""
-        return {
-            name: delegate
-            for name, delegate in self._delegates.items()
-            if user_id not in (OMITTED, None)
-            or (user_id is OMITTED and delegate._archive.keys.per_user is None)
-        }
 
     turns, aturns = sync_form(_turns), async_form(_turns)
     annotate, aannotate = sync_form(_annotate), async_form(_annotate)

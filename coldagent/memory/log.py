@@ -21,6 +21,7 @@ from coldagent.stores.contract import EVERYTHING, Address, Cursor, Page, Store, 
 CACHE_BYTES = 200_000_000
 _BYTES_PER_MESSAGE_OBJECT = 1500
 _CONTENTION_SECONDS = 30
+_RESEALED_AT_ONCE = 500
 _GUESSES, _NEAR, _LARGEST_PAGE = 2, 16, 4096
 
 
@@ -150,6 +151,34 @@ class Log:
                 raise StoreError(f"{self.store.label} is too busy with this conversation.")
             tail = yield from reread()
         return False
+
+    def trusting(self, plain: bool) -> "Log":
+        return Log(self.store, self._codec.trusting(plain), self.address)
+
+    def reseal(self) -> Flow[None]:
+        """Newest first, a page at a time. A new note makes each write exclusive of other edits."""
+        before, revision = EVERYTHING, 0
+        while True:
+            now = yield from self.fresh(0, lambda tail: True)
+            if now.note.revision != revision:  # turns have moved, perhaps past `before`
+                before, revision = EVERYTHING, now.note.revision
+            page = yield from self.store.read(self.address, _RESEALED_AT_ONCE, 0, before)
+            if not (now.length or now.cursor.note):
+                return
+            edits = {
+                at: self._codec.encode(
+                    "turn" if opens_turn(r) else "step", id_of(r, at), body, self._place
+                )
+                for at, r in enumerate(page.records, page.start)
+                if (body := self._codec.decode(r, self._place)).pop("old_key", True)
+            }
+            note = self.encoded_note(now.note._replace(retention=now.retention))
+            if (
+                yield from self.store.write(self.address, Write(now.cursor, [], note, edits=edits))
+            ):
+                if page.start == page.first:
+                    return
+                before = page.start
 
     def clear(self) -> Flow[None]:
         yield from self.store.clear(self.address)

@@ -24,12 +24,12 @@ class Preferences:
 
     def _update(self, user_id: UserId, mapping: Mapping[str, Any]) -> Flow[None]:
         """Set these preferences and keep the others. A value of None removes one."""
-        changes = self._archive.redactor.value(_checked(mapping))
+        changes = self._archive.redactor.value(checked_preferences(mapping))
 
         def updated(profile: Profile) -> Profile:
             merged = {**profile.preferences, **changes}
             preferences = {key: value for key, value in merged.items() if value is not None}
-            _checked(preferences)
+            checked_preferences(preferences)
             return profile._replace(preferences=preferences)
 
         return self._archive.history(user_id).log.change_profile(updated)
@@ -51,5 +51,5 @@ def set_persona(archive: Archive, user_id: UserId, text: str) -> Flow[None]:
     return archive.history(user_id).log.change_profile(lambda old: old._replace(persona=persona))
 
 
-def _checked(preferences: object) -> dict[str, Any]:
+def checked_preferences(preferences: object) -> dict[str, Any]:
     return json_object(preferences, "Preferences", MAX_PREFERENCES_CHARACTERS)

@@ -9,6 +9,7 @@
 """
 
 import base64
+import copy
 import hashlib
 import json
 import os
@@ -26,6 +27,7 @@ from coldagent.stores.contract import mark_of
 
 FORMAT = 1
 _KEY_BYTES, _NONCE_BYTES = 32, 12
+_HEAD = {"v", "turn", "step", "note"}
 _SET_THE_KEY = "Add the key that it was written with to encryption_key"
 
 
@@ -50,15 +52,24 @@ class Codec:
         secrets = [_key_bytes(key) for key in keys]
         self.fingerprint = hashlib.sha256(b"".join(secrets)).digest()
         self._ciphers: list[Any] = []
+        self._trusts_plain = False
         if secrets:
             aead = require("cryptography.hazmat.primitives.ciphers.aead", "encryption")
             self._ciphers = [aead.AESGCM(secret) for secret in secrets]
+
+    def trusting(self, plain: bool) -> "Codec":
+        other = copy.copy(self)
+        other._trusts_plain = plain
+        return other
 
     def encode(
         self, kind: Literal["turn", "step", "note"], id_: str, body: dict[str, Any], place: str
     ) -> bytes:
         """`place` is authenticated: a sealed record moved anywhere else does not open."""
         head = record_head(kind, id_)
+        body = (
+            {key: value for key, value in body.items() if key not in _HEAD} if "v" in body else body
+        )
         plain = to_json(repaired(body), bytes_mode="base64", serialize_unknown=True)
         if not self._ciphers:
             return b"%b,%b" % (head, plain[1:])
@@ -76,11 +87,11 @@ class Codec:
                 return {**fields, **self._open(sealed, mark_of(record) + place.encode())}
         except (AttributeError, RecursionError, TypeError, ValueError):
             raise unreadable() from None
-        if self._ciphers:
+        if self._ciphers and not self._trusts_plain:
             # Otherwise anyone who can write to the store could put words in a user's mouth.
             raise unreadable(
                 "is not encrypted, but encryption_key is set",
-                "Read it without the key, and copy it to an agent with another name",
+                "If it is yours, seal it with memory.rekey(user, from_plain=True)",
             )
         return fields
 

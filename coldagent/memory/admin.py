@@ -1,0 +1,105 @@
+"""The parts of `agent.memory` that operators use: listing users, restoring and changing keys."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from coldagent import flow
+from coldagent.errors import ConfigError, RequestError
+from coldagent.flow import Emitting, Flow, async_form, sync_form
+from coldagent.memory.archive import Archive
+from coldagent.memory.exports import Export
+from coldagent.memory.preferences import checked_preferences
+from coldagent.memory.profile import Profile
+from coldagent.request import OMITTED, UserId, persona_text
+from coldagent.stores.contract import ANONYMOUS, SHARED, Address, unescape
+
+
+class Administration:
+    def __init__(self, archive: Archive, delegates: Mapping[str, Self]) -> None:
+        self._archive = archive
+        self._delegates = delegates
+
+    @property
+    def has_anonymous_data(self) -> bool:
+        """Whether a call without a user id can have stored anything."""
+        return not self._archive.keys.per_user
+
+    def users(self) -> Iterator[str]:
+        """The id of each user who has data, as they are found."""
+        return flow.stream(self._users())
+
+    def ausers(self) -> AsyncIterator[str]:
+        return flow.astream(self._users())
+
+    def _users(self) -> Emitting[str, None]:
+        seen, is_shared = {ANONYMOUS, SHARED, ""}, self._archive.keys.per_user is False
+
+        def first_time(address: Address) -> str | None:
+            user = address.member if is_shared else address.user
+            is_new = user not in seen
+            seen.add(user)
+            return unescape(user) if is_new else None
+
+        yield from flow.mapped(self._archive.store.users(self._archive.agent), first_time)
+
+    def _restore(self, export: Mapping[str, Any] | PathLike[str]) -> Flow[None]:
+        """Load an `export`, or a JSON file of one. What is stored already stays."""
+        if isinstance(export, str | PathLike):
+            try:
+                export = Path(export).read_text("utf-8-sig")  # type: ignore[assignment]
+            except (OSError, ValueError) as error:
+                cause = getattr(error, "strerror", None) or "It is not UTF-8"
+                raise RequestError(f"The export's file cannot be read: {cause}.") from None
+        for write in self._restorations(Export.read(export)):
+            yield from write
+
+    def _restorations(self, export: Export) -> list[Flow[None]]:
+        """Everything is checked before any of these runs."""
+        archive, user = self._archive, OMITTED if export.user_id is None else export.user_id
+        if unknown := min(export.delegates.keys() - self._delegates.keys(), default=None):
+            raise RequestError(f"The export has a delegate '{unknown}', and this agent has not.")
+        if not archive.store.can_trim:
+            raise ConfigError("restore: a custom store cannot hold all of an export.")
+        # Oldest first, so that they are listed in the same order.
+        writes = [c.restore(archive.history(user, c.name)) for c in reversed(export.conversations)]
+        persona = archive.redactor.text(persona_text(export.system_message or "")) or None
+        preferences = archive.redactor.value(checked_preferences(export.preferences))
+
+        def filled(now: Profile) -> Profile:
+            return Profile(now.persona or persona, {**preferences, **now.preferences})
+
+        if persona or preferences:
+            writes.append(archive.history(user).log.change_profile(filled))
+        for name, theirs in export.delegates.items():
+            writes += self._delegates[name]._restorations(theirs)
+        return writes
+
+    def _rekey(self, user_id: UserId = OMITTED, *, from_plain: bool = False) -> Flow[None]:
+        """Seal all of the user's data with the first key, while their turns go on.
+
+        `from_plain` also seals what is not encrypted yet, and so trusts it.
+        """
+        archive = self._archive
+        if not archive.keys.encryption_key:
+            raise ConfigError("rekey: set encryption_key to the new key, followed by the old ones.")
+        log = archive.history(user_id).log.trusting(from_plain)
+        for name in (yield from log.store.conversations(log.address)):
+            yield from archive.history(user_id, unescape(name)).log.trusting(from_plain).reseal()
+        yield from log.change_profile(lambda profile: profile)
+        for delegate in self._delegates_of(user_id).values():
+            if delegate._archive.keys.encryption_key:
+                yield from delegate._rekey(user_id, from_plain=from_plain)
+
+    def _delegates_of(self, user_id: UserId) -> dict[str, Self]:
+        """Those that could have answered this caller."""
+        return {
+            name: delegate
+            for name, delegate in self._delegates.items()
+            if user_id not in (OMITTED, None)
+            or (user_id is OMITTED and delegate._archive.keys.per_user is None)
+        }
+
+    restore, arestore = sync_form(_restore), async_form(_restore)
+    rekey, arekey = sync_form(_rekey), async_form(_rekey)
