@@ -148,3 +148,24 @@ def test_a_waiting_call_is_left_by_a_pipe_and_asked_about_on_a_terminal(bot, pro
             os.write(ours, line)
     os.close(ours), os.close(theirs)
     assert provider.body["messages"][-1]["content"] == "42"
+
+
+def test_every_user_is_copied_sealed_and_restored(bot):
+    for user in ["--user", "ada"], ["--user", "bob"], []:
+        coldagent("chat", "--config", "bot.yaml", *user, "tulip")
+    ada = coldagent("memory", "export", "--config", "bot.yaml", "--user", "ada")[1]
+    for _ in range(2):
+        copied = coldagent("memory", "copy", "--config", "bot.yaml", "--to-store", "sqlite:///b.db")
+        assert copied == (0, "Copied 2 user(s).\n", "")
+    bot["chat_memory"] = {"persistent_store": "sqlite:///b.db", "encryption_key": "A" * 43}
+    Path("sealed.yaml").write_text(yaml.safe_dump(bot))
+    sealed = "--config", "sealed.yaml"
+    assert coldagent("memory", "rekey", *sealed)[0] == 1
+    assert coldagent("memory", "rekey", *sealed, "--from-plain")[0] == 0
+    assert b"tulip" not in Path("b.db").read_bytes()
+    assert "tulip" in coldagent("memory", "show", *sealed)[1]
+    coldagent("memory", "forget", *sealed, "--user", "ada")
+    assert coldagent("memory", "users", *sealed)[1] == "bob\n"
+    Path("ada.json").write_text(ada)
+    assert coldagent("memory", "restore", *sealed, "ada.json")[0] == 0
+    assert coldagent("memory", "export", *sealed, "--user", "ada")[1] == ada

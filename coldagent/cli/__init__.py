@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from coldagent.cli import options
+from coldagent.cli import admin, options  # noqa: F401 (admin adds its commands to `memory`)
 from coldagent.cli.agents import open_agent, user_id
 from coldagent.cli.memory import memory
 from coldagent.cli.terminal import error_line

@@ -25,13 +25,16 @@ def open_agent(
     local: bool = False,
     memory_only: bool = False,
     with_delegates: bool = False,
+    creates: bool = False,
 ) -> Agent:
     from coldagent.agent import Agent
     from coldagent.config.settings import Settings
 
     overrides: dict[str, Any] = {}
     if store is not None:
-        overrides["chat_memory"] = {"persistent_store": _from_here(store, must_exist=memory_only)}
+        overrides["chat_memory"] = {
+            "persistent_store": _from_here(store, must_exist=memory_only and not creates)
+        }
     if memory_only:  # these commands need no provider's key
         from coldagent.testing import ScriptedChatModel
 

@@ -24,30 +24,36 @@ DEFAULT_CONVERSATION = "(default)"
 
 @click.group()
 def memory() -> None:
-    """List, show, export or forget what is stored about a user."""
+    """Show, export or forget what is stored about a user; list, copy, restore or rekey users."""
 
 
-def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+def command(
+    name: str, *, with_delegates: bool = False
+) -> Callable[[Callable[..., None]], click.Command]:
     def decorate(function: Callable[..., None]) -> click.Command:
         @memory.command(name)
         @options.config
         @options.store
-        @options.user
         @wraps(function)
-        def command(config: str | None, store: str | None, **others: Any) -> None:
+        def run(config: str | None, store: str | None, **others: Any) -> None:
             if not config and not store:
                 raise click.UsageError("Say where the memory is, with --config or --store.")
             with open_agent(
-                config, store, memory_only=True, with_delegates=name in ("export", "forget")
+                config,
+                store,
+                memory_only=True,
+                with_delegates=with_delegates,
+                creates=name == "restore",
             ) as agent:
                 function(agent, **others)
 
-        return command
+        return run
 
     return decorate
 
 
-@_command("list")
+@command("list")
+@options.user
 def list_conversations(agent: Agent, user: str | None) -> None:
     """The user's conversations, most recent first."""
     names = agent.memory.conversations(user_id(user))
@@ -57,7 +63,8 @@ def list_conversations(agent: Agent, user: str | None) -> None:
         print_note(_nothing(agent, user))
 
 
-@_command("show")
+@command("show")
+@options.user
 @options.conversation
 def show(agent: Agent, user: str | None, conversation: str | None) -> None:
     """One conversation's transcript."""
@@ -67,7 +74,8 @@ def show(agent: Agent, user: str | None, conversation: str | None) -> None:
         print_note(_nothing(agent, user, " in this conversation"))
 
 
-@_command("export")
+@command("export", with_delegates=True)
+@options.user
 def export(agent: Agent, user: str | None) -> None:
     """Everything kept about the user, as JSON."""
     exported = agent.memory.export(user_id(user))
@@ -76,7 +84,8 @@ def export(agent: Agent, user: str | None) -> None:
         print_note(_nothing(agent, user))
 
 
-@_command("forget")
+@command("forget", with_delegates=True)
+@options.user
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def forget(agent: Agent, user: str | None, yes: bool) -> None:
     """Erase the user's conversations, preferences and persona."""
