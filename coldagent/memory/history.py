@@ -8,6 +8,7 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
 from coldagent import display
+from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
 from coldagent.memory.budget import Material
 from coldagent.memory.keeper import Addition, Keeper
@@ -62,11 +63,14 @@ class History(BaseChatMessageHistory):
     def add_message(self, message: BaseMessage) -> None:
         self.add_messages([message])
 
-    def add_messages(self, messages: Sequence[BaseMessage]) -> None:
-        run(self._add(messages))
+    def add_messages(self, messages: Sequence[BaseMessage], at: datetime | None = None) -> None:
+        """Append a transcript, said `at` that time (UTC unless it has a zone), or now."""
+        run(self._add(messages, at))
 
-    async def aadd_messages(self, messages: Sequence[BaseMessage]) -> None:
-        await arun(self._add(messages))
+    async def aadd_messages(
+        self, messages: Sequence[BaseMessage], at: datetime | None = None
+    ) -> None:
+        await arun(self._add(messages, at))
 
     def clear(self) -> None:
         run(self.log.clear())
@@ -86,7 +90,10 @@ class History(BaseChatMessageHistory):
     def _messages(self) -> Flow[list[BaseMessage]]:
         return _flat((yield from self.log.whole()).turns)
 
-    def _add(self, given: Sequence[BaseMessage]) -> Flow[None]:
+    def _add(self, given: Sequence[BaseMessage], at: datetime | None) -> Flow[None]:
+        if not (at is None or (isinstance(at, datetime) and 1970 < at.year < 9999)):
+            raise RequestError("at must be a datetime after 1970.")
+        at = at and at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC)
         messages = as_messages(given)
         if left_out := sum(message.type == "system" for message in messages):
             logger.warning(
@@ -100,7 +107,7 @@ class History(BaseChatMessageHistory):
             [self.redactor.message(sendable(m)) for m in messages],
             (yield from self.load()),
         )
-        if turns := self.turns_from(messages, tail.cursor.end):
+        if turns := self.turns_from(messages, tail.cursor.end, at):
             summary = tail.note.summary.text if tail.note.summary else ""
             prompt = self.keeper.budget.prompt(Material(turns=tail.turns, summary=summary))
             addition, _ = yield from self.keeper.with_cut(Addition(tail, turns), prompt, {}, None)
