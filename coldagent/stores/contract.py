@@ -99,6 +99,16 @@ class Cursor(NamedTuple):
     note: bytes
     markers: tuple[bytes, ...]
 
+    @property
+    def stamp(self) -> bytes:
+        """Differs after any change to the conversation, and is empty if it has no record."""
+        return self.newest and self.newest + self.note
+
+    @property
+    def is_unique(self) -> bool:
+        """The records that LangChain's own class writes all begin alike."""
+        return self.newest.startswith(b'{"v":')
+
     def was_erased_since(self, earlier: "Cursor") -> bool:
         pairs = zip(self.markers, earlier.markers, strict=True)
         return any(now and now != then for now, then in pairs)  # an expired marker is no erasure
@@ -198,6 +208,13 @@ class Store(ABC):
     @abstractmethod
     def forget(self, address: Address) -> Flow[None]:
         """Set the user's marker; remove their profile and, unless shared, their conversations."""
+
+    def stamps(self, address: Address, conversations: Sequence[str]) -> Flow[list[bytes]]:
+        """The `Cursor.stamp` of each of these conversations of the user."""
+        stamps = []
+        for name in conversations:
+            stamps.append((yield from self.read(address.at(name), 0)).cursor.stamp)
+        return stamps
 
     def users(self, agent: str) -> Emitting[Address, None]:
         """Emit, a batch at a time and perhaps repeatedly, each user and member that has data."""
