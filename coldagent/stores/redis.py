@@ -1,6 +1,7 @@
 """Redis and Valkey: standalone, behind Sentinel, or as a Cluster."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -41,6 +42,14 @@ class RedisStore(Store):
             if len(live := (yield from self._live(address, names))) >= limit or len(names) < asked:
                 return live[:limit]
             asked = min(4 * asked, EVERYTHING)
+
+    def stamps(self, address: Address, conversations: Sequence[str]) -> Flow[list[bytes]]:
+        stamps: list[bytes] = []
+        for batch in _batches(list(conversations)):
+            chat, note = keys_of(address.at("").chat, address.at("").note)
+            keys = [kind + name for name in batch for kind in (chat, note)]
+            stamps += yield from self.clients.run(scripts.STAMPS, keys)
+        return stamps
 
     def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:
         return bool(

@@ -137,6 +137,17 @@ for i = 1, #ARGV - 1 do call('ZREM', KEYS[1], ARGV[i]); call('ZREM', KEYS[2], AR
 call('SET', KEYS[#KEYS], ARGV[#ARGV], 'EX', {MARKER_SECONDS})
 """)
 
+# KEYS: each conversation's list and note.
+STAMPS = _script(f"""
+local stamps = {{}}
+for i = 2, #KEYS, 2 do
+  local newest = call('LINDEX', KEYS[i - 1], 0)
+  stamps[i / 2] = newest and
+    string.sub(newest, 1, {MARK_BYTES}) .. call('GETRANGE', KEYS[i], 0, {MARK_BYTES - 1}) or ''
+end
+return stamps
+""")
+
 NAMES = _script("return call('ZRANGE', KEYS[1], 0, ARGV[1], 'REV')")
 
 SWAP = _script("""

@@ -7,7 +7,7 @@ Positions count from 0, but in the tables from 1.
 import hashlib
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -41,6 +41,7 @@ Operation = Generator[Statement, Any, T]
 INDEXED_CHARACTERS = 900
 """How much of a name `indexed` keeps in order."""
 _PURGED_PER_WRITE, _ROWS_PER_INSERT, _USERS_PER_BATCH, _HEADS = 100, 50, 1000, 4
+_NAMES_PER_QUERY = 128
 _LIVE = "(expires IS NULL OR expires > :now)"
 _OWNED = "indexed(owner) = indexed(:owner)"
 _NAMED = f"{_OWNED} AND indexed(name) = indexed(:name)"
@@ -95,6 +96,13 @@ class SqlStore(Store):
             "ORDER BY recency DESC LIMIT :limit"
         )
         return self.run(partial(_column, query, owner=address.directory, limit=limit))
+
+    def stamps(self, address: Address, conversations: Sequence[str]) -> Flow[list[bytes]]:
+        found: dict[str, bytes] = {}
+        for at in range(0, len(conversations), _NAMES_PER_QUERY):
+            names = conversations[at : at + _NAMES_PER_QUERY]
+            found |= yield from self.run(partial(_stamps, address, names))
+        return [found.get(name, b"") for name in conversations]
 
     def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:
         return self.run(partial(_swap_profile, address, seen, new), address)
@@ -154,6 +162,20 @@ def _find(
         tuple(kinds[3][at] or b"" for at in range(len(markers))),
     )
     return _Found(page, id_, end, kinds[4], 5 in kinds)
+
+
+def _stamps(address: Address, names: Sequence[str]) -> Operation[dict[str, bytes]]:
+    # Padded to a power of two, so that few statements are prepared.
+    values = {f"n{n}": names[n % len(names)] for n in range(1 << (len(names) - 1).bit_length())}
+    rows = yield Statement(
+        f"SELECT name, (SELECT substr(record, 1, {MARK_BYTES}) FROM coldagent_records WHERE chat = "
+        f"id AND position = last), substr(summary, 1, {MARK_BYTES}) FROM coldagent_chats "
+        f"WHERE {_OWNED} AND {_LIVE} "
+        f"AND indexed(name) IN ({', '.join(f'indexed(:{key})' for key in values)})",
+        {"owner": address.directory, **values},
+        True,
+    )
+    return {name: newest + (note or b"") for name, newest, note in rows if newest}
 
 
 def _write(address: Address, write: Write) -> Operation[bool]:
