@@ -92,6 +92,8 @@ class ModelKeys(Keys):
 
 
 class RecallKeys(Keys):
+    scope: Annotated[str, one_of("conversation", "user")] = "conversation"
+    semantic: bool = False
     embeddings: Any = None
     share: float = Field(default=0.75, gt=0, le=0.9)
 
@@ -139,6 +141,8 @@ class MemoryKeys(Keys):
             raise ValueError(f"evict_to must be below the window's limit of {self.limit}")
         if self.keep_messages and not self.by_tokens and self.keep_messages < self.limit:
             raise ValueError(f"keep_messages must be at least max_messages ({self.limit})")
+        if self.per_user is False and self.recall and self.recall.scope == "user":
+            raise ValueError("recall.scope 'user' would mix the conversations that users share")
         for key in self.model_fields_set & _NEVER_NONE:
             # An unset variable passed here must not quietly turn a protection off.
             if (value := getattr(self, key)) is None or (key == "encryption_key" and not value):

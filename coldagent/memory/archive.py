@@ -1,14 +1,15 @@
 """An agent's part of a store, and whose conversation in it a call uses."""
 
+from functools import cached_property
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
 from coldagent.config import dotted
 from coldagent.config.context import Context
-from coldagent.config.sections import MemoryKeys
+from coldagent.config.sections import MemoryKeys, RecallKeys
 from coldagent.errors import RequestError
 from coldagent.memory.budget import Budget
 from coldagent.memory.history import History
@@ -21,6 +22,9 @@ from coldagent.request import OMITTED, Caller, UserId, id_text
 from coldagent.stores.codec import Codec
 from coldagent.stores.contract import ANONYMOUS, SHARED, Address, escape
 from coldagent.stores.registry import open_store, release_store
+
+if TYPE_CHECKING:
+    from coldagent.memory.recall.finder import Finder
 
 _UNLIMITED = {"ttl": "never", "keep_messages": "all"}
 _SWITCHES = ("summarize", "recall", "redact", "encryption_key")
@@ -44,13 +48,19 @@ class Archive:
         self._codec = Codec(keys.encryption_key)
         self.redactor = Redactor.of(keys.redact)
         summarizer = Summarizer(summary_model, budget, self.redactor) if keys.summarize else None
-        self._keeper = Keeper(keys, budget, summarizer)
+        self._keeper = Keeper(keys, budget, summarizer, self.finder if keys.recall else None)
         self.store = open_store(keys, context, holder=self)
         self._history: type[History] = History
         if self.store.is_redis:
             from coldagent.memory.redis_history import RedisHistory
 
             self._history = RedisHistory
+
+    @cached_property
+    def finder(self) -> "Finder":
+        from coldagent.memory.recall.finder import Finder  # which needs numpy
+
+        return Finder(self.keys.recall or RecallKeys())
 
     def history(self, user_id: UserId, conversation: object = None) -> History:
         per_user = self.keys.per_user

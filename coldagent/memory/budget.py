@@ -16,8 +16,8 @@ from coldagent.config.sections import DEFAULT_MAX_TOKENS
 from coldagent.errors import ConfigError, MessageTooLargeError
 from coldagent.memory import quotes
 from coldagent.memory.measures import Measure, Messages, Tokens, blanked, shortened
+from coldagent.memory.recall.packing import packed
 from coldagent.memory.turns import Turn, index_of, without_tool_steps
-from coldagent.memory.words import query_in, terms_of
 from coldagent.messages import (
     CUT_MARK,
     calls_of,
@@ -30,7 +30,7 @@ from coldagent.messages import (
 )
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Callable, Iterator, Sequence
 
     from langchain_core.documents import Document
 
@@ -54,8 +54,9 @@ class Material(NamedTuple):
     schemas: Sequence[Any] = ()
     instruction: str = ""
     passages: Sequence[Document] = ()
-    ranking: Sequence[int] = ()
-    """The indices of the turns that match the question, best first."""
+    found: Sequence[quotes.Said] = ()
+    """Earlier messages that bear on the question, best first."""
+    conversation: str | None = None
     steps: Sequence[BaseMessage] = ()
 
 
@@ -76,8 +77,11 @@ class Window(NamedTuple):
     size: int
     abridged: frozenset[int]
 
-    def lacks(self, index: int) -> bool:
-        return index < self.start or index in self.abridged
+    def lacking(self, turns: Sequence[Turn], name: str | None) -> Callable[[quotes.Said], bool]:
+        """Whether a message is worth recalling. Those after `turns` are being replaced."""
+        start = turns[self.start - 1].end if self.start else turns[0].start if turns else 0
+        abridged = {turns[at].id for at in self.abridged}
+        return lambda m: m.conversation != name or m.position < start or m.turn_id in abridged
 
 
 class _WholeTurns(NamedTuple):
@@ -134,9 +138,10 @@ class Budget:
         summary = summary if measure.of_text(summary) <= spare else ""
         room, spare = room - measure.of_text(summary), spare - measure.of_text(summary)
         recalled = self._recalled(material, room, next_room)
-        recalled = recalled if measure.of_text(recalled) <= spare else ""
+        if (quoted := measure.of_text(recalled)) > spare:
+            quoted = measure.of_text(recalled := self._recalled(material, spare, next_room))
         held = measure.of_tokens(self.recall_tokens if self.evict_to else 0)
-        held = max(measure.of_text(recalled), min(held, spare - self._latest(material, spare)))
+        held = max(quoted, min(held, spare - self._latest(material, spare)))
         window = self._window(material.turns, spare - held, next_room)
         notes = material.instruction + notes + recalled
         talk = [*window.messages, *material.question]
@@ -151,7 +156,7 @@ class Budget:
         """Ever less of a prompt that the provider refused."""
         turns = material.turns[refused.window.start :]
         steps = [without_signed_reasoning(step) for step in material.steps]
-        material = material._replace(turns=turns, steps=steps, ranking=())
+        material = material._replace(turns=turns, steps=steps, found=())
         if not too_long:  # such as a picture whose URL has expired
             turns = [Turn(turn.id, list(map(without_media, turn.sent))) for turn in turns]
             material = material._replace(turns=turns, steps=list(map(without_media, steps)))
@@ -184,7 +189,9 @@ class Budget:
         batch, size = list[str](), 0
         for turn in turns:
             if (tokens := self.counter.text(quote := quotes.quote(turn))) > room:
-                tokens = self.counter.text(quote := self._excerpt(turn, room))
+                lines = quotes.lines_of(without_tool_steps(turn.messages))
+                quote = quotes.as_quote(self.counter.cut_evenly(lines, room))
+                tokens = self.counter.text(quote)
             if batch and size + tokens > room:
                 yield batch
                 batch, size = [], 0
@@ -240,48 +247,22 @@ class Budget:
         return []
 
     def _recalled(self, material: Material, room: int, next_room: int) -> str:
-        """The best-ranked turns that the window lacks. The latest turn comes before any."""
-        if not material.ranking:
+        """The best of what was found that the window lacks. The latest turn comes before any."""
+        if not material.found:
             return ""
-        measure, counter, turns = self.measure, self.counter, material.turns
-        tokens = min(self.recall_tokens, measure.tokens_in(room - self._latest(material, room))) - 1
-        window = self._window(turns, room - measure.of_tokens(tokens + 1), next_room)
-        terms = terms_of(query_in(text_of(material.question[-1])))
-        found: dict[int, str] = {}
-        whole = left = tokens - counter.text(quotes.recalled_note(["\n"]))
-        misfits = 0
-        for index in filter(window.lacks, material.ranking):
-            turn = turns[index]
-            # A turn that could never fit gets half, so that it does not crowd out every other.
-            fits = Tokens(counter).size(turn) <= whole
-            quote = quotes.quote(turn) if fits else self._excerpt(turn, whole // 2)
-            if (cost := counter.text(quote)) <= left:
-                found[index] = quote if fits else self._excerpt(turn, whole // 2, terms)
-                left -= cost
-            elif (misfits := misfits + 1) == _MAX_MISFITS:
-                break
-        while counter.text(
-            note := quotes.recalled_note(map(found.__getitem__, sorted(found)))
-        ) > max(0, tokens):
-            found.popitem()
-        if self.evict_to:
+        measure, turns = self.measure, material.turns
+        tokens = min(self.recall_tokens, measure.tokens_in(room - self._latest(material, room)))
+        window = self._window(turns, room - measure.of_tokens(tokens), next_room)
+        if self.max_tokens and not window.start:  # it may have what a short conversation leaves
+            tokens = max(tokens, room - window.size)
+        lacks = window.lacking(turns, material.conversation)
+        found, question = filter(lacks, material.found), text_of(material.question[-1])
+        chosen, note = packed(found, question, tokens - 1, self.counter)
+        if self.evict_to or not (self.max_tokens and window.start):
             return note
         window = self._window(turns, room - measure.of_text(note), next_room)  # it takes the rest
-        return quotes.recalled_note(found[index] for index in sorted(found) if window.lacks(index))
-
-    def _excerpt(self, turn: Turn, tokens: int, terms: Sequence[str] = ()) -> str:
-        """How its question and answer begin, and in each the passage that best matches `terms`."""
-        counter, lines = self.counter, quotes.lines_of(without_tool_steps(turn.messages))
-        key = counter.identity, tokens
-        parts = list(turn.memo("beginnings", key, lambda: counter.cut_evenly(lines, tokens)))
-        for at, (line, beginning) in enumerate(zip(lines, parts, strict=True)):
-            quarter = len(beginning) // 4
-            if terms and beginning != line:
-                start = quotes.best_passage(line, quarter, terms) - quarter // 2
-                if start >= quarter + quarter // 2:  # or it is there already
-                    text = f"{line[:quarter]}{CUT_MARK}\n{line[start : start + 8 * quarter]}"
-                    parts[at] = counter.cut(text, counter.text(beginning))
-        return quotes.as_quote(parts)
+        lacks = window.lacking(turns, material.conversation)
+        return quotes.recalled_note(each for each in chosen if lacks(each[0]))
 
     def _latest(self, material: Material, room: int) -> int:
         return self._select(material.turns[-1:], room).size if self.recall_tokens else 0

@@ -13,22 +13,22 @@ class Cache(Generic[T]):
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._bytes = max_bytes, 0
-        self._users: OrderedDict[object, OrderedDict[str, tuple[T, int]]] = OrderedDict()
+        self._users: OrderedDict[object, OrderedDict[object, tuple[T, int]]] = OrderedDict()
         self._guard = Guard()
 
-    def get(self, user: object, name: str) -> T | None:
+    def get(self, user: object, name: object) -> T | None:
         entry = entries.get(name) if (entries := self._users.get(user)) else None
         return entry[0] if entry else None
 
-    def put(self, user: object, name: str, value: T, size: int) -> None:
+    def put(self, user: object, name: object, value: T, size: int) -> None:
         self._guard.run(self._put, user, name, value, size)
 
-    def drop(self, user: object, name: str | None = None) -> None:
+    def drop(self, user: object, name: object = None) -> None:
         """One entry, or all of the user's."""
         for each in list(self._users.get(user, ())) if name is None else [name]:
             self._guard.run(self._drop, user, each)
 
-    def _put(self, user: object, name: str, value: T, size: int) -> None:
+    def _put(self, user: object, name: object, value: T, size: int) -> None:
         self._drop(user, name)
         if size <= self._max_bytes:  # or it would push out everyone else, and then itself
             self._users.setdefault(user, OrderedDict())[name] = value, size
@@ -38,7 +38,7 @@ class Cache(Generic[T]):
             oldest, entries = next(iter(self._users.items()))
             self._drop(oldest, next(iter(entries), ""))
 
-    def _drop(self, user: object, name: str) -> None:
+    def _drop(self, user: object, name: object) -> None:
         if (entries := self._users.get(user)) is not None:
             self._bytes -= entries.pop(name, (None, 0))[1]
             if not entries:

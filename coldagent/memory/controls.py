@@ -1,7 +1,7 @@
 """`agent.memory`: reading, exporting and erasing what is kept about a user."""
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -14,6 +14,7 @@ from coldagent.memory.calls import pending_in
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
 from coldagent.memory.note import Note
+from coldagent.memory.quotes import Said
 from coldagent.memory.transcript import Conversation
 from coldagent.memory.turns import Turn
 from coldagent.request import OMITTED, Id, UserId
@@ -97,6 +98,17 @@ class Memory(Administration):
         """Merge into a turn's `metadata`. A value of None removes its key."""
         return transcript.annotate(self.history(user_id, conversation), turn_id, mapping)
 
+    def _search(
+        self, query: str, user_id: UserId = OMITTED, *, limit: int = 10
+    ) -> Flow[list[Said]]:
+        """The user's messages that best match, from all of their conversations, best first."""
+        if not isinstance(query, str):
+            raise RequestError(f"query must be text, not {type(query).__name__}.")
+        found = yield from self._archive.finder.search(
+            self.history(user_id).log, query, _count(limit)
+        )
+        return list(map(copy, found))
+
     def _pending(
         self, user_id: UserId = OMITTED, conversation: Id | None = None
     ) -> Flow[list[PendingCall]]:
@@ -168,6 +180,7 @@ class Memory(Administration):
     annotate, aannotate = sync_form(_annotate), async_form(_annotate)
     recent, arecent = sync_form(_recent), async_form(_recent)
     set_title, aset_title = sync_form(_set_title), async_form(_set_title)
+    search, asearch = sync_form(_search), async_form(_search)
     pending, apending = sync_form(_pending), async_form(_pending)
     undo, aundo = sync_form(_undo), async_form(_undo)
     clear, aclear = sync_form(_clear), async_form(_clear)

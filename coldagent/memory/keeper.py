@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
@@ -10,7 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from coldagent.config.sections import MemoryKeys
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
-from coldagent.memory.budget import Budget, Prompt
+from coldagent.memory.budget import Budget, Material, Prompt
 from coldagent.memory.log import Log, Tail
 from coldagent.memory.measures import Tokens
 from coldagent.memory.note import Note, Summary
@@ -18,7 +19,10 @@ from coldagent.memory.retention import Retention
 from coldagent.memory.summary import Summarizer
 from coldagent.memory.turns import Turn, extended, index_of, new_turn_id, placed
 from coldagent.messages import text_of
-from coldagent.stores.contract import Write, mark_of
+from coldagent.stores.contract import Write, mark_of, unescape
+
+if TYPE_CHECKING:
+    from coldagent.memory.recall.finder import Finder
 
 MAX_SUMMARIES = 6
 OPENING_CHARACTERS = 60
@@ -71,15 +75,39 @@ class Keeper:
     keys: MemoryKeys
     budget: Budget
     summarizer: Summarizer | None
+    finder: "Finder | None"
+
+    def prompt(self, log: Log, past: Tail, material: Material) -> Flow[tuple[Material, Prompt]]:
+        """With what the conversation's past, and recall, add to the material."""
+        budget, finder = self.budget, self.finder
+        summary = budget.summary_tokens and past.note.summary
+        material = material._replace(
+            turns=past.turns,
+            personal=past.profile.system_text,
+            summary=summary.text if summary else "",
+        )
+        prompt = budget.prompt(material)
+        is_partial = past.start > past.first or prompt.window.start or prompt.window.abridged
+        if finder and (finder.spans_conversations or is_partial):
+            question, room = (
+                text_of(material.question[-1]),
+                budget.max_tokens or budget.recall_tokens,
+            )
+            if found := (yield from finder.recall(log, past, question, room)):
+                name = unescape(log.address.conversation)
+                prompt = budget.prompt(
+                    material := material._replace(found=found, conversation=name)
+                )
+        return material, prompt
 
     def read(self, log: Log, before: str | None = None) -> Flow[Tail]:
         """Enough for the next turn, or for one in place of the turn `before`."""
 
         def reaches(tail: Tail) -> bool:
             at = index_of(before or "", tail.turns)
-            return at >= 0 and self._suffices(tail.before(at))
+            return at >= 0 and self._covers(tail.before(at))
 
-        return log.tail(self._first_read, reaches if before else self._suffices)
+        return log.tail(self._first_read, reaches if before else self._covers)
 
     def with_cut(
         self, addition: Addition, prompt: Prompt, config: RunnableConfig, batches: int | None
@@ -156,9 +184,6 @@ class Keeper:
     def _first_read(self) -> int:
         records = (self.budget.max_tokens or 0) // _TYPICAL_MESSAGE_TOKENS or self.budget.limit
         return records + _SPARE_RECORDS
-
-    def _suffices(self, tail: Tail) -> bool:
-        return not self.keys.recall and self._covers(tail)
 
     def _covers(self, tail: Tail) -> bool:
         """Whether it holds the window, what awaits the summary, and what retention measures."""

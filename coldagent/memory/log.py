@@ -3,12 +3,11 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from coldagent.errors import StoreError
-from coldagent.flow import Flow
+from coldagent.flow import Flow, threaded
 from coldagent.memory.cache import Cache
 from coldagent.memory.note import Note
 from coldagent.memory.profile import Profile
@@ -18,19 +17,12 @@ from coldagent.memory.turns import Turn, extended, position_in
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import EVERYTHING, Address, Cursor, Page, Store, Write, opens_turn
 
-CACHE_BYTES = 200_000_000
+CACHE_BYTES, INDEX_BYTES = 200_000_000, 1_000_000_000
+_DECODED_ON_THE_LOOP = 256
 _BYTES_PER_MESSAGE_OBJECT = 1500
 _CONTENTION_SECONDS = 30
 _RESEALED_AT_ONCE = 500
 _GUESSES, _NEAR, _LARGEST_PAGE = 2, 16, 4096
-
-
-@dataclass
-class IndexSlot:
-    """Where recall keeps its index of a cached conversation."""
-
-    index: Any = None
-    size: int = 0
 
 
 class Tail(NamedTuple):
@@ -42,7 +34,6 @@ class Tail(NamedTuple):
     cursor: Cursor
     first: int
     """The position of the oldest record in the store."""
-    search: IndexSlot
 
     @property
     def start(self) -> int:
@@ -51,6 +42,11 @@ class Tail(NamedTuple):
     @property
     def length(self) -> int:
         return self.cursor.end - self.first
+
+    def is_all_since(self, stamp: bytes) -> bool:
+        """Whether it ends where the conversation with this stamp does."""
+        ends = bool(self.turns) and self.turns[-1].end == self.cursor.end
+        return ends and self.cursor.is_unique and self.cursor.stamp == stamp
 
     def before(self, index: int) -> "Tail":
         """As it was before that turn."""
@@ -71,17 +67,19 @@ class _Cached(NamedTuple):
 
 
 _cache = Cache[_Cached](CACHE_BYTES)
+indexes = Cache[Any](INDEX_BYTES)
+"""Recall's. They have room of their own, since rebuilding one may cost calls to a provider."""
 
 
 class Log:
     def __init__(self, store: Store, codec: Codec, address: Address) -> None:
         self.store, self.address, self._codec = store, address, codec
         self._place = address.chat
-        self._cache_key = (id(store), address.agent, address.user), address.conversation
+        self.cache_key = (id(store), address.agent, address.user), address.conversation
 
     def tail(self, limit: int, suffices: Callable[[Tail], bool]) -> Flow[Tail]:
         """Enough of the log, starting with a read of at most `limit` records that are new."""
-        cached = _cache.get(*self._cache_key)
+        cached = _cache.get(*self.cache_key)
         if cached and cached.key_fingerprint != self._codec.fingerprint:
             cached = None
         since = cached.tail.cursor.end if cached else 0
@@ -91,16 +89,16 @@ class Log:
             if tail.start == tail.first or suffices(tail):
                 break
             limit, since = limit if since else min(8 * limit, EVERYTHING), 0
-        if tail.cursor.end - tail.start > 2 * limit and not tail.search.index:
+        if tail.cursor.end - tail.start > 2 * limit:
             shorter = tail._replace(turns=tail.turns[len(tail.turns) // 2 :])
             if suffices(shorter):
                 tail, size = shorter, _bytes(shorter.turns)
-        if tail.cursor.newest.startswith(b'{"v":'):  # LangChain's own records have no unique mark
+        if tail.cursor.is_unique:
             held = 3 * size + _BYTES_PER_MESSAGE_OBJECT * (1 + tail.cursor.end - tail.start)
             entry = _Cached(tail, self._codec.fingerprint, size)
-            _cache.put(*self._cache_key, entry, held + tail.search.size + len(page.note))
+            _cache.put(*self.cache_key, entry, held + len(page.note))
         else:
-            _cache.drop(*self._cache_key)
+            _cache.drop(*self.cache_key)
         return tail
 
     def fresh(
@@ -108,9 +106,11 @@ class Log:
     ) -> Flow[Tail]:
         """Past the cache: with metadata as it is now, and for the caller to keep or change."""
         while True:
-            tail, _ = self._advanced(
-                None, (yield from self.store.read(self.address, limit, 0, before))
-            )
+            page = yield from self.store.read(self.address, limit, 0, before)
+            if len(page.records) > _DECODED_ON_THE_LOOP:
+                tail, _ = yield from threaded(self._advanced, None, page)
+            else:
+                tail, _ = self._advanced(None, page)
             if tail.start == tail.first or suffices(tail):
                 return tail
             limit = min(4 * limit, EVERYTHING)
@@ -152,6 +152,13 @@ class Log:
             tail = yield from reread()
         return False
 
+    def at(self, conversation: str) -> "Log":
+        return Log(self.store, self._codec, self.address.at(conversation))
+
+    @property
+    def key_fingerprint(self) -> bytes:
+        return self._codec.fingerprint
+
     def trusting(self, plain: bool) -> "Log":
         return Log(self.store, self._codec.trusting(plain), self.address)
 
@@ -182,10 +189,11 @@ class Log:
 
     def clear(self) -> Flow[None]:
         yield from self.store.clear(self.address)
-        _cache.drop(*self._cache_key)
+        _cache.drop(*self.cache_key)
 
     def drop_cached_user(self) -> None:
-        _cache.drop(self._cache_key[0])
+        indexes.drop(self.cache_key[0])
+        _cache.drop(self.cache_key[0])
 
     def was_erased_since(self, cursor: Cursor) -> Flow[bool]:
         return (yield from self.store.read(self.address, 0)).cursor.was_erased_since(cursor)
@@ -226,8 +234,7 @@ class Log:
                 newest = newest if len(same) == 2 and same[0] == same[1] else oldest
             older = known.turns[oldest:newest]
             size = cached.stored_bytes - _bytes(known.turns[:oldest] + known.turns[newest:])
-        search = known.search if known else IndexSlot()
-        tail = Tail(extended(older, new), note, self._profile(page), cursor, page.first, search)
+        tail = Tail(extended(older, new), note, self._profile(page), cursor, page.first)
         return tail, size + _bytes(new)
 
     def _document(self, fields: dict[str, Any], place: str) -> bytes:

@@ -4,13 +4,14 @@ Passages, summaries and recalled turns are sent in the user's role.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import groupby
 
 from langchain_core.messages import BaseMessage
 
 from coldagent.memory.turns import Turn
-from coldagent.memory.words import folded
 from coldagent.messages import text_of, well_formed
 
 _SPEAKERS = {"human": "User", "ai": "Assistant"}
@@ -19,8 +20,51 @@ _OUR_TAG = re.compile(
 )
 _SPEAKER_LINE = re.compile(
     r"(?<=[\n-\r\x1c-\x1e\x85\u2028\u2029])"
-    r"(?=(?:(?i:user|assistant|tool)|[^\S\n-\r]++(?:User|Assistant|Tool))[ \t]*+:)"
+    r"(?=(?:(?i:user|assistant|tool)|[^\S\n-\r]++(?:User|Assistant|Tool)|@[\w .'-]{1,40})[ \t]*+:"
+    r"|\[\d{4}-\d\d-\d\d\][ \t]*+(?:[\n\r]|$))"
 )
+_NOT_IN_A_NAME = re.compile(r"[^\w .'-]+")
+
+
+@dataclass(slots=True)
+class Said:
+    """One stored message, and where it is."""
+
+    conversation: str | None
+    turn_id: str
+    created_at: datetime | None
+    role: str
+    """LangChain's message type: "human", "ai" or "tool"."""
+    name: str
+    text: str = field(repr=False)
+    position: int = field(repr=False)
+    counted: tuple[object, str, int] | None = field(default=None, repr=False, compare=False)
+    """A token counter, the quote, and its size."""
+
+    @property
+    def speaker(self) -> str:
+        name = _NOT_IN_A_NAME.sub(" ", self.name)[:40].strip()
+        return f"@{name}" if name else _SPEAKERS.get(self.role, "Tool")
+
+    @property
+    def day(self) -> int:
+        return self.created_at.toordinal() if self.created_at else 0
+
+    @property
+    def heading(self) -> str:
+        return f"[{self.created_at.date()}]\n" if self.created_at else ""
+
+
+def said_in(turn: Turn, conversation: str | None) -> list[Said]:
+    return [
+        Said(conversation, turn.id, turn.created_at, m.type, _name_of(m), text, position)
+        for position, m in enumerate(turn.messages, turn.start)
+        if m.type != "system" and (text := text_of(m)).strip()
+    ]
+
+
+def _name_of(message: BaseMessage) -> str:
+    return message.name or "" if message.type in _SPEAKERS else ""
 
 
 def _framed(tag: str, text: str) -> str:
@@ -36,9 +80,24 @@ def passages_note(texts: Iterable[str]) -> str:
     return well_formed(f"These passages may help you answer.\n{passages}\n") if passages else ""
 
 
-def recalled_note(quotes: Iterable[str]) -> str:
-    text = "\n".join(quotes)
+def recalled_note(quotes: Iterable[tuple[Said, str]]) -> str:
+    """In the order in which they were said, under their dates."""
+    days = (list(day) for _, day in groupby(sorted(quotes, key=_order), lambda q: q[0].day))
+    text = "".join(day[0][0].heading + "".join([quote for _, quote in day]) for day in days)
+    return earlier_note(text)
+
+
+def earlier_note(text: str) -> str:
     return _framed("earlier_in_conversation", text) + "\n" if text else ""
+
+
+def _order(quote: tuple[Said, str]) -> tuple[float, str, int]:
+    said = quote[0]
+    return (
+        said.created_at.timestamp() if said.created_at else 0,
+        said.conversation or "",
+        said.position,
+    )
 
 
 def lines_of(messages: Sequence[BaseMessage]) -> list[str]:
@@ -53,16 +112,3 @@ def as_quote(lines: Iterable[str]) -> str:
 
 def quote(turn: Turn) -> str:
     return turn.memo("quote", None, lambda: as_quote(lines_of(turn.messages)))
-
-
-def best_passage(text: str, length: int, terms: Sequence[str]) -> int:
-    """Where it starts. A term counts for more, the fewer passages hold it."""
-    starts = range(0, len(text), length)
-    # They overlap, or a word that lies across two would be in neither.
-    passages = [(at, folded(text[at : at + length + length // 4])) for at in starts]
-    scores: dict[int, float] = defaultdict(float)
-    for term in terms:
-        hits = [at for at, passage in passages if term in passage]
-        for at in hits:
-            scores[at] += 1 / len(hits)
-    return max(starts, key=scores.__getitem__)

@@ -13,7 +13,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from coldagent.flow import Flow, either
 from coldagent.memory.budget import Budget
 from coldagent.memory.note import Summary
-from coldagent.memory.quotes import recalled_note, summary_note
+from coldagent.memory.quotes import earlier_note, summary_note
 from coldagent.memory.redaction import Redactor
 from coldagent.memory.turns import Turn
 from coldagent.memory.words import folded, searchable
@@ -68,7 +68,7 @@ class Summarizer:
             length = int(_ASKED_SHARE * tokens * len(sample) / (counter.text(sample) or 1))
             prompt = [
                 SystemMessage(_INSTRUCTION.format(length=length)),
-                HumanMessage(summary_note(notes) + recalled_note([new or "\n"])),
+                HumanMessage(summary_note(notes) + earlier_note(new or "\n")),
             ]
             try:
                 reply = yield from either(self.model.invoke, self.model.ainvoke, prompt, config)

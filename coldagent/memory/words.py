@@ -1,9 +1,14 @@
 """Text in the form that recall searches."""
 
 import re
+from collections.abc import Iterable
+from functools import lru_cache
 from unicodedata import normalize
 
-MAX_QUERY_TERMS = 64
+from Stemmer import Stemmer
+
+from coldagent.memory.english import IRREGULAR, STOP_WORDS
+
 SEARCHED_CHARACTERS = 2000
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Combining marks are never letters or spaces, but two half-width kana letters decompose into them.
@@ -12,7 +17,11 @@ _MANY_MARKS = re.compile(r"((?:[^\w\s\x00-\x7f]|[\uff9e\uff9f]){32})")
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+"
 )
-_SEPARATORS = re.compile(r"[\s!-/:-@\[-`{-~\x00-\x1f\u2000-\u206f\u3000-\u303f]+")
+# Not \w, which would split Indic words at their vowel signs.
+_WORD = re.compile(
+    r"[^\s\x00-/:-@\[-`{-\xbf\u060c\u061f\u0964\u2000-\u2bff\u3000-\u303f\ud800-\udfff"
+    r"\ufe0f\U0001f000-\U0001faff]{1,40}"
+)
 
 
 def folded(text: str) -> str:
@@ -38,15 +47,21 @@ def searchable(text: str) -> str:
     return text if text.isascii() else _UNSPACED.sub(pairs, text)
 
 
+def words_in(text: str) -> list[str]:
+    return _WORD.findall(searchable(text))
+
+
+def terms_of(words: Iterable[str]) -> Iterable[str]:
+    return filter(None, map(_term, words))
+
+
+@lru_cache(50_000)
+def _term(word: str) -> str:
+    # A stemmer may not be shared between threads, and costs little to make.
+    return "" if word in STOP_WORDS else Stemmer("english", 0).stemWord(IRREGULAR.get(word, word))
+
+
 def query_in(text: str) -> str:
     """Around a long paste, the question is at one end."""
     half = SEARCHED_CHARACTERS // 2
     return f"{text[:half]}\n{text[-half:]}" if len(text) > SEARCHED_CHARACTERS else text
-
-
-def terms_of(query: str) -> list[str]:
-    """The query's distinct words, which hold no ASCII punctuation."""
-    terms = list(dict.fromkeys(filter(None, _SEPARATORS.split(searchable(query)))))
-    if len(terms) > MAX_QUERY_TERMS:
-        return terms[: MAX_QUERY_TERMS // 2] + terms[-MAX_QUERY_TERMS // 2 :]
-    return terms

@@ -11,8 +11,7 @@ from coldagent.config import dotted
 from coldagent.config.keys import suggest
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow
-from coldagent.memory.budget import Budget, Material, Prompt
-from coldagent.memory.words import query_in
+from coldagent.memory.budget import Material
 from coldagent.messages import text_of, with_text
 from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.guardrails import Guardrails, Rejection
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
 
     from coldagent.config.context import Context
     from coldagent.config.sections import AgentKeys
-    from coldagent.memory.log import Tail
-    from coldagent.memory.recall import Recall
     from coldagent.tools.toolbox import Toolbox
     from coldagent.turn.schema import Schema
     from coldagent.turn.state import TurnState
@@ -48,11 +45,6 @@ class Assistant:
         approve = dotted.function(keys.approve_tool, "approve_tool")
         self.approvers = (approve,) if approve else ()
         self._gated, self.gates = _gates(keys.needs_approval)
-        self.recall: Recall | None = None
-        if keys.chat_memory and keys.chat_memory.recall:
-            from coldagent.memory import recall
-
-            self.recall = recall.Recall(keys.chat_memory.recall)
         self.toolbox: Toolbox | None = None
         if keys.tools:
             from coldagent.tools import collect, toolbox
@@ -97,35 +89,26 @@ class Assistant:
                 passed[at] = message if outcome == text else with_text(message, outcome)
         return passed
 
-    def prompt_for(
+    def material_for(
         self,
         request: Request,
-        past: Tail,
         state: TurnState,
         schema: Schema | None,
-        budget: Budget,
         caller: Caller,
         config: RunnableConfig,
-    ) -> Flow[tuple[Material, Prompt]]:
+    ) -> Flow[Material]:
+        """All of it that does not come from memory."""
         persona = self.persona if request.persona is None else request.persona
         schemas = (yield from self.open_tools()), schema and schema.json_schema
-        query, summary = text_of(state.question[-1]), budget.summary_tokens and past.note.summary
-        material = Material(
+        retriever, query = self._retriever, text_of(state.question[-1])
+        return Material(
             state.question,
-            past.turns,
-            "\n\n".join(filter(None, (persona, request.instructions))),
-            past.profile.system_text,
-            summary.text if summary else "",
-            [each for each in schemas if each],
-            schema.instruction if schema else "",
-            (yield from self._retriever.passages(query, caller, config)) if self._retriever else (),
+            persona="\n\n".join(filter(None, (persona, request.instructions))),
+            schemas=[each for each in schemas if each],
+            instruction=schema.instruction if schema else "",
+            passages=(yield from retriever.passages(query, caller, config)) if retriever else (),
             steps=state.steps,
         )
-        prompt = budget.prompt(material)
-        if self.recall and (prompt.window.start or prompt.window.abridged):
-            ranking = yield from self.recall.rank(past.search, past.turns, query_in(query))
-            prompt = budget.prompt(material := material._replace(ranking=ranking))
-        return material, prompt
 
     def description(self) -> dict[str, object]:
         """What is safe to show: no persona text, key or URL."""

@@ -135,9 +135,10 @@ class Engine:
         steps = held or (slot and slot.steps) or start.turn.messages[asked:]
         state = TurnState(start.turn.messages[:asked], steps)
         budget = history.keeper.budget
-        material, prompt = yield from assistant.prompt_for(
-            start.request, start.past, state, self._schema, budget, self._caller, config
+        material = yield from assistant.material_for(
+            start.request, state, self._schema, self._caller, config
         )
+        material, prompt = yield from history.keeper.prompt(history.log, start.past, material)
         return Dialogue(
             assistant, self._caller, budget, self._schema, state, material, prompt, self._replies
         )

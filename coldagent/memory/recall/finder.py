@@ -1,0 +1,133 @@
+"""A search of what the store holds now, through an index that this process keeps."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from langchain_core.embeddings import Embeddings
+
+from coldagent.config import dotted
+from coldagent.config.sections import RecallKeys
+from coldagent.errors import ConfigError
+from coldagent.flow import Flow, either, threaded
+from coldagent.memory.log import Log, Tail, indexes
+from coldagent.memory.quotes import Said
+from coldagent.memory.recall import ranking
+from coldagent.memory.recall.mirror import NOTHING, Mirror, Order
+from coldagent.memory.recall.signals import Question
+from coldagent.memory.recall.vectors import bundled_model
+from coldagent.memory.words import SEARCHED_CHARACTERS, query_in
+from coldagent.messages import well_formed
+from coldagent.stores.contract import EVERYTHING, escape, unescape
+
+_NEWEST_CONVERSATIONS, _NEWEST_RECORDS, _EMBEDDED_AT_ONCE = 4, 16, 1000
+_MODEL_ATTRIBUTES = ("model", "model_name", "model_id", "dimensions", "size")
+_ticks = count()
+logger = logging.getLogger("coldagent")
+
+
+class Finder:
+    def __init__(self, keys: RecallKeys) -> None:
+        self.spans_conversations = keys.scope == "user"
+        model = dotted.instance(keys.embeddings, "chat_memory.recall.embeddings")
+        if model is not None and not hasattr(model, "aembed_query"):
+            raise ConfigError("chat_memory.recall.embeddings: expected LangChain Embeddings.")
+        self._model: Embeddings | None = model or (bundled_model() if keys.semantic else None)
+        attributes = (str(getattr(self._model, name, "")) for name in _MODEL_ATTRIBUTES)
+        self._model_identity = type(self._model), *attributes
+
+    def recall(self, log: Log, past: Tail, text: str, room: int) -> Flow[list[Said]]:
+        """What is most worth `room` tokens of the prompt, best first."""
+        if Question.of(query_in(text)).is_small_talk:
+            return []
+        order = partial(ranking.by_worth, room=room)
+        return (yield from self.find(log, text, order, self.spans_conversations, past))
+
+    def search(self, log: Log, text: str, limit: int) -> Flow[list[Said]]:
+        return self.find(log, text, lambda _, signals: ranking.by_relevance(signals, limit), True)
+
+    def find(
+        self, log: Log, text: str, order: Order, everywhere: bool, past: Tail | None = None
+    ) -> Flow[list[Said]]:
+        user, name = log.cache_key
+        key = None if everywhere else name, log.key_fingerprint, self._model_identity
+        if not (mirror := indexes.get(user, key)):
+            indexes.put(user, key, mirror := Mirror(), 0)
+        reader, since, query = _Reader(log, mirror, past), next(_ticks), query_in(text)
+        try:
+            yield from reader.discover() if everywhere else reader.check([unescape(name)])
+            meaning = yield from self._embedded(mirror, query)
+            while True:
+                found, unchecked = yield from threaded(
+                    mirror.locked, mirror.search, Question.of(query), meaning, order, since
+                )
+                if not (yield from reader.check(unchecked)):
+                    return found  # type: ignore[no-any-return]
+        finally:
+            indexes.put(user, key, mirror, mirror.size)
+
+    def _embedded(self, mirror: Mirror, query: str) -> Flow[Sequence[float] | None]:
+        """The query's vector, once every message has one."""
+        if not ((model := self._model) and query.strip() and mirror.held):
+            return None
+        missing = yield from threaded(mirror.locked, mirror.unembedded)
+        try:
+            for at in range(0, len(missing), _EMBEDDED_AT_ONCE):
+                texts = missing[at : at + _EMBEDDED_AT_ONCE]
+                starts = [well_formed(text.strip()[:SEARCHED_CHARACTERS]) for text in texts]
+                made = yield from either(model.embed_documents, model.aembed_documents, starts)
+                yield from threaded(mirror.locked, mirror.learn, texts, made)
+            return (yield from either(model.embed_query, model.aembed_query, query))
+        except Exception as error:
+            logger.warning("Recall used words alone: embedding raised %s.", type(error).__name__)
+            return None
+
+
+@dataclass
+class _Reader:
+    """Brings a mirror up to date with the store."""
+
+    log: Log
+    mirror: Mirror
+    past: Tail | None
+    changed: set[str | None] = field(default_factory=set)
+
+    def discover(self) -> Flow[None]:
+        """Check the most recently written conversations, back to one that has not changed."""
+        limit, done = (
+            _NEWEST_CONVERSATIONS if self.mirror.is_complete else EVERYTHING,
+            set[object](),
+        )
+        while True:
+            listed = yield from self.log.store.conversations(self.log.address, limit)
+            names = [unescape(name) for name in listed]
+            is_all = len(names) < limit
+            wanted = {*names, *(list(self.mirror.held) if is_all else ())}
+            self.mirror.is_complete = False  # until the end, in case this is cancelled
+            yield from self.check(list(wanted - done))
+            if is_all or names[-1] not in self.changed:
+                self.mirror.is_complete = True
+                return
+            limit, done = 4 * limit, done | wanted
+
+    def check(self, names: Sequence[str | None]) -> Flow[bool]:
+        """Whether any of these had changed."""
+        if not names:
+            return False
+        log, tick, any_changed = self.log, next(_ticks), False
+        stamps = yield from log.store.stamps(log.address, [escape(name) for name in names])
+        for name, stamp in zip(names, stamps, strict=True):
+            held = self.mirror.held.get(name, NOTHING)
+            if held.stamp == stamp:
+                held.checked = max(held.checked, tick)
+                continue
+            tail = self.past if stamp and escape(name) == log.address.conversation else None
+            if stamp and not (tail and tail.is_all_since(stamp) and held.is_reached_by(tail)):
+                limit = _NEWEST_RECORDS if held.stamp else EVERYTHING
+                tail = yield from log.at(escape(name)).fresh(limit, held.is_reached_by)
+            yield from threaded(self.mirror.locked, self.mirror.update, name, tail, tick)
+            self.changed.add(name)
+            any_changed = True
+        return any_changed

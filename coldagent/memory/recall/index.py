@@ -1,0 +1,135 @@
+"""Messages by their words, in this process. It grows by appending, and masks what is removed."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from math import log
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coldagent.memory import english
+from coldagent.memory.quotes import Said
+from coldagent.memory.words import terms_of, words_in
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+NOBODY = 0
+"""The id of no message. It stands for a missing neighbour, and scores 0."""
+TRAITS = ("assistant", "length", "asks", "first_person", "time_words", "digits", "names", "opens")
+_ROW = np.dtype(
+    [
+        *((link, "i4") for link in ("before", "after", "conversation", "speaker", "day", "vector")),
+        ("tokens", "f4"),
+        ("traits", "f4", len(TRAITS)),
+    ]
+)
+_COUNT_BITS = 4
+_MAX_COUNT = 2**_COUNT_BITS - 1
+_K1, _B, _FEW = 1.2, 0.5, 20
+_BYTES_PER_MESSAGE, _BYTES_PER_TERM = 400, 200
+
+
+def grown(table: NDArray[Any], length: int) -> NDArray[Any]:
+    """With at least `length` rows."""
+    if length <= len(table):
+        return table
+    larger = np.zeros((length + length // 4, *table.shape[1:]), table.dtype)
+    larger[: len(table)] = table
+    return larger
+
+
+class Index:
+    def __init__(self) -> None:
+        self.said: list[Said | None] = [None]
+        self.rows = np.zeros(1, _ROW)
+        self.speakers: dict[str, int] = {"": 0}
+        self.count = self.first_year = self.last_year = 0
+        self._conversations: dict[str | None, int] = {}
+        self._lengths = np.zeros(1, np.float32)
+        """In terms. That of a removed message is 0."""
+        self._postings: dict[str, array[int]] = defaultdict(partial(array, "I"))
+        self._total_length = self._bytes = 0
+
+    @property
+    def size(self) -> int:
+        return self._bytes + _BYTES_PER_TERM * len(self._postings)
+
+    @property
+    def live(self) -> NDArray[np.bool_]:
+        return self._lengths[: len(self.said)] > 0
+
+    def add(self, messages: Sequence[Said], before: int) -> range:
+        """Messages that follow each other, and the one with the id `before`."""
+        ids = range(len(self.said), len(self.said) + len(messages))
+        self.rows, self._lengths = grown(self.rows, ids.stop), grown(self._lengths, ids.stop)
+        if before and ids:
+            self.rows["after"][before] = ids.start
+        postings, rows, lengths = self._postings, [], []
+        for id_, said in zip(ids, messages, strict=True):
+            counts = Counter(terms_of(words := words_in(said.text)))
+            packed = id_ << _COUNT_BITS
+            for term, count in counts.items():
+                postings[term].append(packed + (count if count < _MAX_COUNT else _MAX_COUNT))
+            lengths.append(1 + counts.total())
+            after = id_ + 1 if id_ + 1 < ids.stop else NOBODY
+            rows.append((before, after, *self._facts(said, words, before)))
+            self._bytes += _BYTES_PER_MESSAGE + 2 * said.text.__sizeof__() + 4 * len(counts)
+            before = id_
+        self.rows[ids.start : ids.stop], self._lengths[ids.start : ids.stop] = rows, lengths
+        self.said += messages
+        self.count += len(ids)
+        self._total_length += sum(lengths)
+        return ids
+
+    def remove(self, ids: Iterable[int]) -> None:
+        for id_ in ids:
+            before, after = self.rows[id_][["before", "after"]]
+            self.rows["after"][before] = self.rows["before"][after] = NOBODY
+            self._total_length -= int(self._lengths[id_])
+            self.said[id_], self._lengths[id_] = None, 0
+            self.count -= 1
+
+    def matches(self, term: str) -> tuple[Ids, Floats, float]:
+        """The messages that hold a term, its BM25 weight in each, and its rarity."""
+        packed = np.array(self._postings.get(term, ()), np.intp)
+        lengths = self._lengths[packed >> _COUNT_BITS]
+        if self.count + 1 < len(self.said):
+            packed, lengths = packed[lengths > 0], lengths[lengths > 0]
+        counts = (packed & _MAX_COUNT).astype(np.float32)
+        usual = _K1 * (1 - _B) + lengths * (_K1 * _B * self.count / self._total_length)
+        rarity = log(1 + (self.count - len(packed) + 0.5) / (len(packed) + 0.5))
+        if len(packed) > max(_FEW, self.count / 2):  # as good as a stop word, in any language
+            rarity /= 10
+        return packed >> _COUNT_BITS, counts * (_K1 + 1) / (counts + usual), rarity
+
+    def frequency(self, term: str) -> int:
+        return len(self._postings.get(term, ()))
+
+    def _facts(self, said: Said, words: list[str], before: int) -> tuple[Any, ...]:
+        text, when = said.text, said.created_at
+        if when:
+            self.first_year = min(self.first_year or when.year, when.year)
+            self.last_year = max(self.last_year, when.year)
+        tokens = 4 + (len(text) + len(text.encode(errors="replace"))) / 9
+        traits = (
+            said.role != "human" and not said.name,
+            log(tokens / 32),
+            text.endswith("?"),
+            not english.FIRST_PERSON.isdisjoint(words),
+            not english.TIME_WORDS.isdisjoint(words),
+            any(map(str.isdigit, words)),
+            log(1 + sum(map(str.istitle, text[:400].split()))),
+            before == NOBODY,
+        )
+        return (
+            self._conversations.setdefault(said.conversation, len(self._conversations) + 1),
+            self.speakers.setdefault(said.name, len(self.speakers)),
+            when.toordinal() if when else 0,
+            0,
+            tokens,
+            traits,
+        )

@@ -1,0 +1,48 @@
+"""From signals to an order. `benchmarks/fit_recall.py` makes the weights."""
+
+import json
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from coldagent.memory.recall.index import Ids, Index
+from coldagent.memory.recall.packing import PASSAGE_TOKENS
+from coldagent.memory.recall.signals import Signals
+
+_FEW_MATCHES = 5
+WEIGHTS: dict[str, dict[str, float]] = json.loads(
+    files(__package__).joinpath("weights.json").read_bytes()
+)
+
+
+def kind_of(signals: Signals) -> str:
+    return "semantic" if "meaning+0" in signals.values else "words"
+
+
+def by_relevance(signals: Signals, limit: int) -> Ids:
+    order = np.argsort(-_log_odds(signals), kind="stable")
+    return signals.ids[order[signals.matches[order]][:limit]]
+
+
+def by_worth(index: Index, signals: Signals, room: int) -> Ids:
+    """By relevance per token, and somewhat more than `room` holds."""
+    if not len(signals.ids):
+        return signals.ids
+    tokens, words = index.rows["tokens"][signals.ids], signals.values["words+0"]
+    tokens = np.where(tokens > room / 2, PASSAGE_TOKENS, tokens)
+    # However long they are, a few matches come first with their replies; of many, the best one.
+    if np.count_nonzero(words) <= _FEW_MATCHES:
+        rank = 2 * (words > 0) + (signals.values["words-1"] > 0)
+    else:
+        rank = np.arange(len(words)) == words.argmax()
+    worth = _log_odds(signals) - np.log(tokens) + 100 * rank
+    order = np.argsort(-worth, kind="stable")
+    return signals.ids[order[np.cumsum(np.minimum(tokens[order], room / 4)) <= 2 * room]]
+
+
+def _log_odds(signals: Signals) -> Any:
+    weights = WEIGHTS[kind_of(signals)]
+    values = np.array([signals.values[name] for name in weights], np.float32)
+    # Of two that are alike, the later one is more likely to be true still.
+    return np.fromiter(weights.values(), float) @ values + 1e-9 * signals.ids

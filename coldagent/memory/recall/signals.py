@@ -1,0 +1,133 @@
+"""What speaks for a message being the one that a question needs."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coldagent.memory import english
+from coldagent.memory.recall.index import NOBODY, TRAITS, Floats, Ids, Index
+from coldagent.memory.words import folded, terms_of, words_in
+
+MAX_TERMS = 24
+_SEEDS = 100
+_REACH = 3
+_DAYS_TOLD_LATER = 7
+_PLEASANTRIES = frozenset(terms_of(words_in(english.PLEASANTRIES)))
+
+
+class Question(NamedTuple):
+    text: str
+    terms: list[str]
+
+    @classmethod
+    def of(cls, text: str) -> "Question":
+        return cls(folded(text), list(dict.fromkeys(terms_of(words_in(text)))))
+
+    @property
+    def is_small_talk(self) -> bool:
+        is_polite = _PLEASANTRIES.issuperset(self.terms)
+        return is_polite and not english.ASKS_ABOUT_SELF.search(self.text)
+
+
+class Signals(NamedTuple):
+    ids: Ids
+    matches: NDArray[np.bool_]
+    """Whether each matches by itself, and is not just near one that does."""
+    values: dict[str, NDArray[Any]]
+
+
+def signals_of(index: Index, question: Question, likeness: Floats | None) -> Signals:
+    """For the best matches by words, meaning and date, and for the messages around them."""
+    speakers = {
+        number: names
+        for name, number in index.speakers.items()
+        if (names := set(terms_of(words_in(name))).intersection(question.terms))
+    }
+    # A speaker's name is mostly found in what the others say to them.
+    terms = [term for term in question.terms if not any(term in each for each in speakers.values())]
+    words, held, rarities = _word_scores(index, terms or question.terms)
+    on_day, soon_after = _dated(index, question)
+    seeds: list[Any] = [
+        _best(words),
+        _best((on_day | soon_after) * (0.1 + words)) if on_day.ndim else [],
+    ]
+    seeds.append([] if likeness is None else _best(likeness - 0.5))
+    is_seed = np.zeros(len(words), bool)
+    is_seed[np.concatenate(seeds).astype(np.intp)] = True
+    ids = np.unique(_around(index, np.flatnonzero(is_seed)))
+    ids = ids[ids != NOBODY]
+    rows, around = index.rows[ids], _around(index, ids)
+    traits = dict(zip(TRAITS, rows["traits"].T, strict=True))
+    is_named = np.isin(rows["speaker"], list(speakers)) & (len(speakers) == 1)
+    # Each of the question's terms is a bit, so `|` gives those that a stretch of talk holds.
+    bits = held[around]
+    stretches = [np.bitwise_or.reduce(bits[_REACH - n : _REACH + n + 1]) for n in (0, 1, _REACH)]
+    in_conversation = np.zeros(rows["conversation"].max(initial=0) + 1, np.uint32)
+    np.bitwise_or.at(in_conversation, rows["conversation"], stretches[0])
+    stretches.append(in_conversation[rows["conversation"]])
+    shares = np.unpackbits(np.stack(stretches)[..., None].view(np.uint8), -1, bitorder="little")
+    covered = shares[..., : len(rarities)] @ rarities
+    values = {
+        **_spread("words", words[around], rows["conversation"]),
+        "words_root": np.sqrt(words[ids]),
+        **{
+            f"terms_{n}": row for n, row in zip(("own", "near", "far", "all"), covered, strict=True)
+        },
+        "answers_match": words[around[_REACH - 1]] * index.rows["traits"][rows["before"], 2],
+        "speaker_named": is_named,
+        "other_named": ~is_named & (len(speakers) == 1),
+        "on_day": on_day[ids] if on_day.ndim else np.zeros(len(ids)),
+        "soon_after": soon_after[ids] if on_day.ndim else np.zeros(len(ids)),
+        **traits,
+        "length_squared": traits["length"] ** 2,
+        "tells_when": traits["time_words"] * bool(english.ASKS_WHEN.search(question.text)),
+    }
+    if likeness is not None:
+        values |= _spread("meaning", likeness[around] / 4, rows["conversation"])
+    return Signals(ids, is_seed[ids], values)
+
+
+def _word_scores(index: Index, terms: Iterable[str]) -> tuple[Floats, NDArray[np.uint32], Floats]:
+    """Each message's BM25 score out of 1, the terms that it holds as bits, and their shares."""
+    rarest = sorted(filter(index.frequency, terms), key=index.frequency)[:MAX_TERMS]
+    scores, held = np.zeros(len(index.said), np.float32), np.zeros(len(index.said), np.uint32)
+    rarities = np.zeros(len(rarest), np.float32)
+    for bit, term in enumerate(rarest):
+        ids, weights, rarities[bit] = index.matches(term)
+        scores[ids] += weights * rarities[bit]
+        held[ids] |= 1 << bit
+    return scores / (scores.max() or 1), held, rarities / (rarities.sum() or 1)
+
+
+def _dated(index: Index, question: Question) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which messages are from a time that the question names, and from just after it."""
+    within = after = np.zeros((), bool)
+    years = range(max(index.first_year, index.last_year - 9), index.last_year + 1)
+    for first, last in list(english.periods_in(question.text, years))[:20]:
+        days = index.rows["day"][: len(index.said)] * index.live
+        within = within | (days >= first) & (days <= last)
+        after = after | (days > last) & (days <= last + _DAYS_TOLD_LATER)
+    return within, after
+
+
+def _best(scores: NDArray[np.floating]) -> Ids:
+    ids = np.flatnonzero(scores > 0)
+    return ids if len(ids) <= _SEEDS else ids[np.argpartition(scores[ids], -_SEEDS)[-_SEEDS:]]
+
+
+def _around(index: Index, ids: Ids) -> Ids:
+    """A row for each distance, from `_REACH` messages before to as many after."""
+    rows = [ids]
+    for _ in range(_REACH):
+        rows = [index.rows["before"][rows[0]], *rows, index.rows["after"][rows[-1]]]
+    return np.stack(rows)
+
+
+def _spread(name: str, around: NDArray[Any], conversations: Ids) -> dict[str, Floats]:
+    """A subject is named once and then talked about, so a match vouches for what is near it."""
+    best = np.zeros(conversations.max(initial=0) + 1, np.float32)
+    np.maximum.at(best, conversations, around[_REACH])
+    near = {f"{name}{at - _REACH:+}": row for at, row in enumerate(around)}
+    return {**near, f"{name}_conversation": best[conversations]}

@@ -1,0 +1,87 @@
+"""What messages mean, as the vectors of an embedding model."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution
+from typing import Any
+
+import numpy as np
+from langchain_core.embeddings import Embeddings
+
+from coldagent.errors import ConfigError
+from coldagent.memory.recall.index import Floats, Ids, grown
+from coldagent.messages import well_formed
+
+_BYTES_PER_KEY = 100
+
+
+class Vectors:
+    """One for each distinct text. Row 0 stands for a text that has none yet."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, int] = {}
+        self._matrix = np.zeros((1, 0), np.float32)
+
+    @property
+    def size(self) -> int:
+        return self._matrix.nbytes + _BYTES_PER_KEY * len(self._rows)
+
+    def row_of(self, text: str) -> int:
+        return self._rows.get(hash(text), 0)
+
+    def add(self, texts: Sequence[str], vectors: Sequence[Sequence[float]] | Floats) -> None:
+        units = _unit(vectors)
+        matrix = self._matrix if self._rows else np.zeros((1, units.shape[1]), np.float32)
+        self._matrix = grown(matrix, len(self._rows) + len(texts) + 1)
+        for text, unit in zip(texts, units, strict=True):
+            self._matrix[self._rows.setdefault(hash(text), len(self._rows) + 1)] = unit
+
+    def only(self, texts: Iterable[str]) -> "Vectors":
+        kept, known = Vectors(), list(filter(self.row_of, texts))
+        kept.add(known, self._matrix[[self.row_of(text) for text in known]])
+        return kept
+
+    def likeness(self, query: Sequence[float], rows: Ids) -> Floats | None:
+        """In standard deviations from the mean, since each model has a scale of its own."""
+        if not rows.any():
+            return None
+        cosines = (self._matrix[: len(self._rows) + 1] @ _unit(query))[rows]
+        known = cosines[rows > 0]
+        likeness: Floats = (cosines - known.mean()) / (known.std() + 1e-3) * (rows > 0)
+        return likeness
+
+
+def _unit(vectors: Any) -> Floats:
+    array = np.nan_to_num(np.array(vectors, np.float32), posinf=0, neginf=0)
+    unit: Floats = array / np.maximum(np.linalg.norm(array, axis=-1, keepdims=True), 1e-9)
+    return unit
+
+
+class WordLlama(Embeddings):
+    """The mean of a text's token vectors. The package's own loader would use the network."""
+
+    def __init__(self) -> None:
+        try:
+            files = distribution("wordllama").locate_file("wordllama")
+        except PackageNotFoundError:
+            raise ConfigError(
+                "chat_memory.recall.semantic needs: pip install 'coldagent[semantic]'"
+            ) from None
+        from safetensors.numpy import load_file
+        from tokenizers import Tokenizer
+
+        self._table = load_file(f"{files}/weights/l2_supercat_256.safetensors")["embedding.weight"]
+        self._table = self._table.astype(np.float32)
+        self._tokenizer = Tokenizer.from_file(
+            f"{files}/tokenizers/l2_supercat_tokenizer_config.json"
+        )
+
+    def embed_documents(self, texts: list[str]) -> Any:
+        return [self.embed_query(text) for text in texts]
+
+    def embed_query(self, text: str) -> Any:
+        ids = self._tokenizer.encode(well_formed(text), add_special_tokens=False).ids
+        return self._table[ids].sum(axis=0)
+
+
+bundled_model = cache(WordLlama)
