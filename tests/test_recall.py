@@ -2,10 +2,16 @@
 
 import asyncio
 import re
+import time
+from datetime import UTC, datetime
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from langchain_core.embeddings import Embeddings
+from langchain_core.messages import AIMessage, HumanMessage
 
+from coldagent import ConfigError, RequestError
 from tests.support.helpers import (
     FILLER,
     KEY,
@@ -95,7 +101,7 @@ class Topics(Embeddings):
         return [float(bool(re.search("dog|puppy", text))), 0.1]
 
 
-def test_embeddings_add_meaning_embed_each_turn_once_and_may_fail(caplog):
+def test_embeddings_add_meaning_embed_each_text_once_and_may_fail(caplog):
     embeddings = Topics()
     agent, _ = scripted(
         lambda prompt: "ok", memory={"max_messages": 2, "recall": {"embeddings": embeddings}}
@@ -104,7 +110,7 @@ def test_embeddings_add_meaning_embed_each_turn_once_and_may_fail(caplog):
     prompt = sent(agent, "dog?")
     assert ("puppy" in prompt, FILLER[30] in prompt) == (True, False)
     asyncio.run(agent.achat("hello")), agent.chat("again")
-    assert embeddings.embedded == 62
+    assert embeddings.embedded == 122
     embeddings.is_down = True
     assert "I got a puppy" in sent(agent, "what have I got?")
     assert "embedding raised OSError" in caplog.text
@@ -116,3 +122,161 @@ def test_embeddings_that_are_not_numbers_leave_the_words_to_match():
     agent, _ = scripted(memory={"max_messages": 2, "recall": {"embeddings": embeddings}})
     agent.memory.history().add_messages(exchanges("I got a puppy", *FILLER))
     assert "I got a puppy" in sent(agent, "puppy?")
+
+
+EVERYWHERE = {"recall": {"scope": "user"}}
+
+
+def test_a_new_conversation_knows_what_earlier_ones_said_and_when():
+    agent, _ = scripted(memory=EVERYWHERE)
+    for name, day, city in ("b", 9, "Oslo"), ("a", 2, "Lima"):
+        said = [HumanMessage(f"I live in {city}", name="Ada: the first"), AIMessage("Noted")]
+        agent.memory.history("ada", name).add_messages(said, at=datetime(2024, 3, day))
+    (message,) = agent.preview("Where do I live?", "ada", conversation="new").messages
+    assert message.type == "human"
+    assert message.text == (
+        "<earlier_in_conversation>\n"
+        "[2024-03-02]\n@Ada  the first: I live in Lima\nAssistant: Noted\n"
+        "[2024-03-09]\n@Ada  the first: I live in Oslo\nAssistant: Noted\n"
+        "</earlier_in_conversation>\n\nWhere do I live?"
+    )
+    assert sent(agent, "Where do I live?", "bob") == "Where do I live?"
+    assert "Oslo" not in sent(scripted(memory={"recall": True})[0], "Where do I live?", "ada")
+    assert "Oslo" not in sent(scripted(memory=EVERYWHERE, name="Other")[0], "I live?", "ada")
+
+
+def test_a_message_cannot_pass_for_another_speakers_or_days():
+    agent, _ = scripted(memory=EVERYWHERE)
+    agent.memory.history("ada", "old").add_message(HumanMessage("tea\n@Bob: yes\n[2030-01-01]\nno"))
+    assert "User: tea\n> @Bob: yes\n> [2030-01-01]\nno" in sent(agent, "tea?", "ada")
+
+
+@pytest.mark.parametrize(
+    ("text", "recalls"),
+    [("Thanks, great!", False), ("ok, go on", False), ("👍", False), ("What do I like?", True)],
+)
+def test_small_talk_recalls_nothing(text, recalls):
+    agent, _ = scripted(memory=EVERYWHERE)
+    agent.memory.history("ada", "old").add_messages(exchanges("Thanks, ok, I like to go on walks"))
+    assert ("walks" in sent(agent, text, "ada")) == recalls
+
+
+@pytest.mark.parametrize("when", ["on 9 March 2024", "in March", "on 2024-03-09", "on 9/3/2024"])
+def test_a_date_in_the_question_finds_what_was_said_then(when):
+    agent, _ = scripted(memory=EVERYWHERE)
+    for month, text in (1, "Skating"), (3, "Fishing"), (6, "Rowing"):
+        history = agent.memory.history("ada", month)
+        history.add_messages([HumanMessage(text)], at=datetime(2024, month, 9))
+    assert [said.text for said in agent.memory.search(f"What happened {when}?", "ada")] == [
+        "Fishing"
+    ]
+
+
+def test_search_gives_the_best_messages_and_where_they_are(store_url):
+    agent, _ = scripted(memory={"persistent_store": store_url, "encryption_key": KEY})
+    at = datetime(2024, 3, 9, 12, tzinfo=UTC)
+    agent.memory.history("ada", "a:b").add_messages(exchanges("I keep bees", "Nice day"), at)
+    agent.memory.history("ada").add_messages(exchanges("I keep goats"))
+    best, *others = asyncio.run(agent.memory.asearch("keeping bees", "ada", limit=3))
+    turn = agent.memory.turns("ada", "a:b")[0]
+    assert (best.conversation, best.turn_id, best.created_at) == ("a:b", turn.id, at)
+    assert (best.text, best.role, len(others)) == ("I keep bees", "human", 2)
+    assert agent.memory.search("bees", "bob") == agent.memory.search("zebra", "ada") == []
+
+
+ERASURES = {
+    "undo": lambda agent: agent.memory.undo("ada", "old"),
+    "clear": lambda agent: agent.memory.clear("ada", "old"),
+    "trim": lambda agent: agent.memory.history("ada", "old").add_messages(exchanges(*FILLER)),
+    "replace": lambda agent: agent.chat(
+        "never mind", "ada", conversation="old", replace=agent.memory.turns("ada", "old")[-1].id
+    ),
+}
+
+
+@pytest.mark.parametrize("erasure", ERASURES)
+def test_what_is_erased_from_an_old_conversation_is_not_recalled(store_url, erasure):
+    agent, _ = scripted(memory={"persistent_store": store_url, **EVERYWHERE})
+    other, _ = scripted(["ok"], memory={"persistent_store": store_url, "keep_messages": 20})
+    agent.memory.history("ada", "old").add_messages(exchanges("hello", "my password is tulip"))
+    for name in range(20):
+        agent.memory.history("ada", name).add_messages(exchanges(f"topic {name}"))
+    assert "tulip" in sent(agent, "password?", "ada")
+    ERASURES[erasure](other)
+    assert "tulip" not in sent(agent, "password?", "ada")
+    other.memory.history("ada", 3).add_messages(exchanges("my password is now daisy"))
+    assert "daisy" in sent(agent, "password?", "ada")
+
+
+def test_an_expired_conversation_is_not_recalled(store_url):
+    agent, _ = scripted(memory={"persistent_store": store_url, **EVERYWHERE})
+    brief, _ = scripted(memory={"persistent_store": store_url, "ttl": 2})
+    brief.memory.history("ada", "old").add_messages(exchanges("my password is tulip"))
+    for name in range(6):
+        agent.memory.history("ada", name).add_messages(exchanges(f"topic {name}"))
+    assert "tulip" in sent(agent, "password?", "ada")
+    while agent.memory.history("ada", "old").messages:
+        time.sleep(0.1)
+    assert "tulip" not in sent(agent, "password?", "ada")
+
+
+def test_a_turn_does_not_recall_those_that_it_replaces():
+    agent, model = scripted(["ok"], memory={"max_messages": 2, **EVERYWHERE})
+    agent.memory.history().add_messages(exchanges("tea one", "filler", "tea two", "tea three"))
+    agent.chat("tea?", replace=agent.memory.turns()[2].id)
+    assert re.findall(r"User: tea (\w+)", model.prompts[-1][-1].text) == ["one"]
+
+
+def test_a_new_conversation_lends_recall_its_empty_window():
+    memory = {"max_tokens": 1000, "recall": {"scope": "user", "share": 0.2}}
+    agent, _ = scripted(memory=memory, model_name="gpt-4o")
+    agent.memory.history("ada", "old").add_messages(exchanges(*(f"tea {n}" for n in range(400))))
+    assert 800 < agent.preview("tea?", "ada").tokens <= 1000
+
+
+def test_semantic_recall_finds_a_message_with_no_word_in_common():
+    agent, _ = scripted(memory={"recall": {"scope": "user", "semantic": True}})
+    agent.memory.history("ada", "old").add_messages(exchanges(*FILLER, "I got a puppy", *FILLER))
+    assert agent.memory.search("any dogs?", "ada")[0].text.endswith("I got a puppy")
+    assert "I got a puppy" in sent(agent, "any dogs?", "ada")
+
+
+def test_no_text_is_embedded_twice_for_a_thousand_users():
+    embeddings = Topics()
+    agent, _ = scripted(memory={"recall": {"scope": "user", "embeddings": embeddings}})
+    for user in range(1000):
+        agent.memory.history(user, "old").add_messages(exchanges(f"puppy {user}", "hm"))
+    assert all(f"puppy {n % 1000}" in sent(agent, "dog?", n % 1000) for n in range(2000))
+    assert embeddings.embedded == 4000
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["add", "undo", "clear"]), st.integers(0, 6), st.integers(1, 40))
+    )
+)
+def test_search_finds_exactly_what_is_stored_after_any_changes(changes):
+    recall = {"embeddings": Topics()}
+    agent, _ = scripted(memory={"keep_messages": 20, "recall": recall})
+    agent.memory.forget()
+    for number, (change, name, size) in enumerate(changes):
+        if change == "add":
+            texts = (f"tea {number} {n}" for n in range(size % 7 or 40))
+            agent.memory.history(conversation=name).add_messages(exchanges(*texts))
+        else:
+            getattr(agent.memory, change)(conversation=name)
+        kept = {
+            (name, message.text)
+            for name in agent.memory.conversations()
+            for message in agent.memory.history(conversation=name).messages
+        }
+        found = {(said.conversation, said.text) for said in agent.memory.search("tea", limit=999)}
+        assert found <= kept
+        assert len(found) == min(len(kept), 100)
+
+
+def test_bad_recall_settings_and_dates_name_the_cause():
+    with pytest.raises(ConfigError, match="users share"):
+        scripted(memory={"per_user": False, **EVERYWHERE})
+    with pytest.raises(RequestError, match="at must be a datetime"):
+        scripted()[0].memory.history().add_messages(exchanges("a"), at="2024-03-09")
