@@ -86,19 +86,14 @@ class Keeper:
             personal=past.profile.system_text,
             summary=summary.text if summary else "",
         )
-        prompt = budget.prompt(material)
-        is_partial = past.start > past.first or prompt.window.start or prompt.window.abridged
-        if finder and (finder.spans_conversations or is_partial):
-            question, room = (
-                text_of(material.question[-1]),
-                budget.max_tokens or budget.recall_tokens,
-            )
-            if found := (yield from finder.recall(log, past, question, room)):
-                name = unescape(log.address.conversation)
-                prompt = budget.prompt(
-                    material := material._replace(found=found, conversation=name)
-                )
-        return material, prompt
+        if not (finder and (finder.spans_conversations or past.start > past.first)):
+            prompt = budget.prompt(material)
+            if not (finder and (prompt.window.start or prompt.window.abridged)):
+                return material, prompt
+        question, room = text_of(material.question[-1]), budget.max_tokens or budget.recall_tokens
+        found = yield from finder.recall(log, past, question, room)
+        material = material._replace(found=found, conversation=unescape(log.address.conversation))
+        return material, budget.prompt(material)
 
     def read(self, log: Log, before: str | None = None) -> Flow[Tail]:
         """Enough for the next turn, or for one in place of the turn `before`."""

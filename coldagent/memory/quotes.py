@@ -4,10 +4,10 @@ Passages, summaries and recalled turns are sent in the user's role.
 """
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import groupby
 
 from langchain_core.messages import BaseMessage
 
@@ -38,6 +38,8 @@ class Said:
     name: str
     text: str = field(repr=False)
     position: int = field(repr=False)
+    heading: str = field(init=False, repr=False)
+    order: tuple[float, str, int] = field(init=False, repr=False)
     counted: tuple[object, str, int] | None = field(default=None, repr=False, compare=False)
     """A token counter, the quote, and its size."""
 
@@ -46,13 +48,10 @@ class Said:
         name = _NOT_IN_A_NAME.sub(" ", self.name)[:40].strip()
         return f"@{name}" if name else _SPEAKERS.get(self.role, "Tool")
 
-    @property
-    def day(self) -> int:
-        return self.created_at.toordinal() if self.created_at else 0
-
-    @property
-    def heading(self) -> str:
-        return f"[{self.created_at.date()}]\n" if self.created_at else ""
+    def __post_init__(self) -> None:
+        at = self.created_at
+        self.heading = sys.intern(f"[{at.date()}]\n") if at else ""
+        self.order = at.timestamp() if at else 0, self.conversation or "", self.position
 
 
 def said_in(turn: Turn, conversation: str | None) -> list[Said]:
@@ -82,22 +81,16 @@ def passages_note(texts: Iterable[str]) -> str:
 
 def recalled_note(quotes: Iterable[tuple[Said, str]]) -> str:
     """In the order in which they were said, under their dates."""
-    days = (list(day) for _, day in groupby(sorted(quotes, key=_order), lambda q: q[0].day))
-    text = "".join(day[0][0].heading + "".join([quote for _, quote in day]) for day in days)
-    return earlier_note(text)
+    parts, heading = [], ""
+    for said, quote in sorted(quotes, key=lambda each: each[0].order):
+        if said.heading != heading:
+            parts.append(heading := said.heading)
+        parts.append(quote)
+    return earlier_note("".join(parts))
 
 
 def earlier_note(text: str) -> str:
     return _framed("earlier_in_conversation", text) + "\n" if text else ""
-
-
-def _order(quote: tuple[Said, str]) -> tuple[float, str, int]:
-    said = quote[0]
-    return (
-        said.created_at.timestamp() if said.created_at else 0,
-        said.conversation or "",
-        said.position,
-    )
 
 
 def lines_of(messages: Sequence[BaseMessage]) -> list[str]:

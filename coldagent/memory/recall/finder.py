@@ -57,14 +57,15 @@ class Finder:
             indexes.put(user, key, mirror := Mirror(), 0)
         reader, since, query = _Reader(log, mirror, past), next(_ticks), query_in(text)
         try:
+            question = Question.of(query)
             yield from reader.discover() if everywhere else reader.check([unescape(name)])
             meaning = yield from self._embedded(mirror, query)
             while True:
                 found, unchecked = yield from threaded(
-                    mirror.locked, mirror.search, Question.of(query), meaning, order, since
+                    mirror.locked, mirror.search, question, meaning, order, since
                 )
                 if not (yield from reader.check(unchecked)):
-                    return found  # type: ignore[no-any-return]
+                    return found
         finally:
             indexes.put(user, key, mirror, mirror.size)
 

@@ -20,7 +20,7 @@ def packed(
     """The first that fit in `tokens`, with their quotes, and the note that they make."""
     chosen: list[tuple[Said, str]] = []
     whole = left = tokens - _FRAME_TOKENS
-    days = {0}
+    days = {""}
     for said in found:
         if left < _HEADING_TOKENS:
             break
@@ -30,10 +30,10 @@ def packed(
             if size > left:
                 continue
             cost = counter.text(quote := _passage(said, question, size, counter))
-        cost += 0 if (day := said.day) in days else _HEADING_TOKENS
+        cost += 0 if said.heading in days else _HEADING_TOKENS
         if cost <= left:
             chosen.append((said, quote))
-            days.add(day)
+            days.add(said.heading)
             left -= cost
     while (over := counter.text(note := quotes.recalled_note(chosen)) - max(0, tokens)) > 0:
         while chosen and over > 0:

@@ -10,7 +10,7 @@ from coldagent.memory.recall.index import Ids, Index
 from coldagent.memory.recall.packing import PASSAGE_TOKENS
 from coldagent.memory.recall.signals import Signals
 
-_FEW_MATCHES = 5
+_FEW_MATCHES, _SPARE = 5, 1.5
 WEIGHTS: dict[str, dict[str, float]] = json.loads(
     files(__package__).joinpath("weights.json").read_bytes()
 )
@@ -38,7 +38,7 @@ def by_worth(index: Index, signals: Signals, room: int) -> Ids:
         rank = np.arange(len(words)) == words.argmax()
     worth = _log_odds(signals) - np.log(tokens) + 100 * rank
     order = np.argsort(-worth, kind="stable")
-    return signals.ids[order[np.cumsum(np.minimum(tokens[order], room / 4)) <= 2 * room]]
+    return signals.ids[order[np.cumsum(np.minimum(tokens[order], room / 4)) <= _SPARE * room]]
 
 
 def _log_odds(signals: Signals) -> Any:

@@ -56,11 +56,12 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
     seeds.append([] if likeness is None else _best(likeness - 0.5))
     is_seed = np.zeros(len(words), bool)
     is_seed[np.concatenate(seeds).astype(np.intp)] = True
-    ids = np.unique(_around(index, np.flatnonzero(is_seed)))
-    ids = ids[ids != NOBODY]
-    rows, around = index.rows[ids], _around(index, ids)
+    is_near = np.zeros(len(words), bool)
+    is_near[_around(index, np.flatnonzero(is_seed))], is_near[NOBODY] = True, False
+    ids = np.flatnonzero(is_near)
+    rows, around = index.rows.take(ids), _around(index, ids)
     traits = dict(zip(TRAITS, rows["traits"].T, strict=True))
-    is_named = np.isin(rows["speaker"], list(speakers)) & (len(speakers) == 1)
+    is_named = rows["speaker"] == (min(speakers) if len(speakers) == 1 else -1)
     # Each of the question's terms is a bit, so `|` gives those that a stretch of talk holds.
     bits = held[around]
     stretches = [np.bitwise_or.reduce(bits[_REACH - n : _REACH + n + 1]) for n in (0, 1, _REACH)]
