@@ -56,6 +56,7 @@ class Finder:
         if not (mirror := indexes.get(user, key)):
             indexes.put(user, key, mirror := Mirror(), 0)
         reader, since, query = _Reader(log, mirror, past), next(_ticks), query_in(text)
+        found: list[Said]
         try:
             question = Question.of(query)
             yield from reader.discover() if everywhere else reader.check([unescape(name)])
