@@ -56,7 +56,6 @@ class Finder:
         if not (mirror := indexes.get(user, key)):
             indexes.put(user, key, mirror := Mirror(), 0)
         reader, since, query = _Reader(log, mirror, past), next(_ticks), query_in(text)
-        found: list[Said]
         try:
             question = Question.of(query)
             yield from reader.discover() if everywhere else reader.check([unescape(name)])
@@ -66,7 +65,7 @@ class Finder:
                     mirror.locked, mirror.search, question, meaning, order, since
                 )
                 if not (yield from reader.check(unchecked)):
-                    return found
+                    return list(found)
         finally:
             indexes.put(user, key, mirror, mirror.size)
 
