@@ -35,14 +35,14 @@ def as_messages(texts):
     return [(AIMessage if at % 2 else HumanMessage)(text) for at, text in enumerate(texts)]
 
 
-def replay(user, memory, user_id):
+def replay(user, memory, user_id, as_one=False):
     for number, conversation in enumerate(user["conversations"]):
         messages = [
             (AIMessage if at % 2 else HumanMessage)(each["text"], name=each.get("name"))
             for at, each in enumerate(conversation["messages"])
         ]
         date = conversation.get("date")
-        memory.history(user_id, number).add_messages(
+        memory.history(user_id, None if as_one else number).add_messages(
             messages, date and datetime.fromisoformat(date)
         )
 

@@ -1,6 +1,6 @@
 """What evict_to saves on a server with a prompt cache. See docs/long-conversations.md.
 
-python -m benchmarks.prompt_cache FOLDER BASE_URL [--live] [--chart FILE]
+python -m benchmarks.prompt_cache FOLDER BASE_URL [--set NAME] [--live] [--chart FILE]
 
 FOLDER is as benchmarks/conversations.py describes. BASE_URL is an OpenAI-compatible server that
 reports cached tokens, such as llama.cpp's llama-server.
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
 
-from benchmarks.conversations import as_messages, load
+from benchmarks.conversations import as_messages, load, set_of, texts_of
 from benchmarks.report import table
 from coldagent import Agent
 
@@ -94,14 +94,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("base_url")
+    parser.add_argument("--set", default="locomo", help="which of the folder's sets to replay")
     parser.add_argument("--live", action="store_true", help="keep the model's own replies")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     replay = replay_live if options.live else replay_recorded
     results = {
-        name: [replay(each["messages"], options.base_url, memory) for memory in WINDOWS.values()]
-        for name, each in load(options.folder).items()
+        name: [replay(texts_of(user), options.base_url, memory) for memory in WINDOWS.values()]
+        for name, user in load(options.folder).items()
+        if set_of(name) == options.set
     }
+    if not results:
+        parser.error(f"{options.folder} holds no {options.set}-*.json files.")
     results["all"] = [list(chain(*runs)) for runs in zip(*results.values(), strict=True)]
     header = ["per turn", "first token, median ms", "mean ms", "billed input", "tokens sent"]
     print(table(header, [[name, *comparison(*runs)] for name, runs in results.items()]))

@@ -1,85 +1,124 @@
-"""Evidence coverage and the time that recall adds. See docs/long-conversations.md.
+"""Evidence coverage, and silence on small talk. See docs/long-conversations.md.
 
-python -m benchmarks.recall FOLDER [--embeddings MODEL]
+python -m benchmarks.recall FOLDER [--peers POSTGRES_URL]
 
-FOLDER is as benchmarks/conversations.py describes.
+FOLDER is as benchmarks/conversations.py describes. This uses the weights that ship, so for the
+files that they were fitted on, benchmarks/fit_recall.py has the fair figure. The lines of
+small_talk.txt are model-written, without sight of recall's word lists.
 """
 
 import argparse
-import statistics
 import time
-from itertools import cycle, islice
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from statistics import mean, median
 
-from benchmarks.conversations import as_messages, load
+import toktok
+
+from benchmarks.conversations import is_covered, load, replay, set_of
+from benchmarks.recall_peers import langgraph, mem0
 from benchmarks.report import table
 from coldagent import Agent
 from coldagent.testing import ScriptedChatModel
-from harness import servers
-from harness.faults import Forgetful
+
+TOKENS = 4000
+SMALL_TALK = Path(__file__).with_name("small_talk.txt").read_text("utf-8").splitlines()
+MODES = {
+    "words": {"scope": "user"},
+    "semantic": {"scope": "user", "semantic": True},
+    "words, one conversation": {},
+    "semantic, one conversation": {"semantic": True},
+}
 
 
-def coverage(conversations, model_name, **memory):
-    covered = []
-    for conversation in conversations:
-        model = ScriptedChatModel([], model_name=model_name)
-        agent = Agent(chat_model=model, chat_memory={"max_tokens": 4000, **memory})
-        agent.memory.history().add_messages(as_messages(conversation["messages"]))
-        for asked in conversation["questions"]:
-            preview = agent.preview(asked["question"])
-            assert preview.tokens <= 4000
-            prompt = "\n".join(message.text for message in preview.messages)
-            covered.append(all(conversation["messages"][at] in prompt for at in asked["evidence"]))
-    return f"{statistics.mean(covered):.1%}"
+@contextmanager
+def ours(recall, user):
+    """A function from a message to its prompt, and the seconds that took."""
+    model = ScriptedChatModel([], model_name="gpt-4o")
+    keys = {"max_tokens": TOKENS, "keep_messages": "all", "recall": recall or True}
+    with Agent(chat_model=model, chat_memory=keys) as agent:
+        agent.memory.forget("user")
+        replay(user, agent.memory, "user", as_one="scope" not in recall)
+
+        def ask(text):
+            preview, seconds = timed(agent.preview, text, "user")
+            assert preview.tokens <= TOKENS
+            return "\n".join(message.text for message in preview.messages), seconds
+
+        yield ask
 
 
-def transcript(conversations, joined):
-    """1,000 messages, in which each answer is `joined` recorded ones."""
-    texts = cycle(text for each in conversations for text in each["messages"])
-    return as_messages(" ".join(islice(texts, joined if at % 2 else 1)) for at in range(1000))
+@contextmanager
+def theirs(peer, user):
+    """As `ours`. The best results that fit are packed, with nothing spent on dates or frames."""
+    lines = [
+        f"{each.get('name') or ('Assistant' if at % 2 else 'User')}: {each['text']}\n"
+        for conversation in user["conversations"]
+        for at, each in enumerate(conversation["messages"])
+    ]
+    sizes = [count(line) for line in lines]
+    with peer(lines) as search:
+
+        def ask(text):
+            found, seconds = timed(search, text)
+            prompt, left = text, TOKENS - count(text)
+            for at in found:
+                if sizes[at] <= left:
+                    prompt, left = lines[at] + prompt, left - sizes[at]
+            return prompt, seconds
+
+        yield ask
 
 
-def turn_times(conversations, joined, store, **memory):
-    """The first turn's and the median turn's milliseconds, with 1,000 messages kept."""
-    questions = [asked["question"] for each in conversations for asked in each["questions"]]
-    keys = {"max_tokens": 4000, "keep_messages": 1000, "persistent_store": store, **memory}
-    with Agent(chat_model=Forgetful(lambda prompt: "I see."), chat_memory=keys) as agent:
-        agent.memory.forget()
-        agent.memory.history().add_messages(transcript(conversations, joined))
-        times = []
-        for question in questions[:100]:
-            started = time.perf_counter()
-            agent.chat(question)
-            times.append(1000 * (time.perf_counter() - started))
-    return f"{times[0]:.1f}", f"{statistics.median(times):.1f}"
+def count(text):
+    return toktok.truncate(text, 0, "o200k_base")[1]
+
+
+def timed(function, *args):
+    started = time.perf_counter()
+    return function(*args), time.perf_counter() - started
+
+
+def measure(contender, users):
+    """Table cells for coverage and time."""
+    covered, times = defaultdict(list), []
+    for name, user in users.items():
+        with contender(user) as ask:
+            for asked in user["questions"]:
+                prompt, seconds = ask(asked["question"])
+                covered[set_of(name)].append(is_covered(user, asked, prompt))
+                times.append(1000 * seconds)
+    shares = (f"{mean(each):.1%} of {len(each)}" for each in covered.values())
+    return [*shares, f"{median(times):.1f}"]
+
+
+def recalling_small_talk(recall, users):
+    """For how many users each line recalls something."""
+    lines = Counter()
+    for user in users.values():
+        with ours(recall, user) as ask:
+            lines.update(line for line in SMALL_TALK if "<earlier_in_conversation>" in ask(line)[0])
+    return lines
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--embeddings", metavar="MODEL", help="needs sentence-transformers")
+    parser.add_argument("--peers", metavar="POSTGRES_URL", help="with pgvector, for Mem0")
     options = parser.parse_args()
-    conversations = list(load(options.folder).values())
-    modes = {"window": {}, "`recall: true`": {"recall": True}}
-    if options.embeddings:
-        from langchain_huggingface import HuggingFaceEmbeddings
-
-        embeddings = HuggingFaceEmbeddings(model_name=options.embeddings)
-        modes["with embeddings"] = {"recall": {"embeddings": embeddings}}
-    print(sum(len(each["questions"]) for each in conversations), "questions\n")
-    lines = [
-        [name, *(coverage(conversations, model, **memory) for model in ("gpt-4o", "unknown"))]
-        for name, memory in modes.items()
-    ]
-    print(table(["coverage", "exact counts", "estimated counts"], lines))
-    with servers.Redis() as redis:
-        lines = [
-            [f"{name}, {place}, {size}", *turn_times(conversations, joined, store, **memory)]
-            for size, joined in (("as recorded", 1), ("long answers", 15))
-            for name, memory in modes.items()
-            for place, store in (("in process", "memory://"), ("Redis", redis.url))
-        ]
-    print(table(["ms per turn", "first", "median"], lines))
+    users = load(options.folder)
+    for name in "words", "semantic":
+        lines = recalling_small_talk(MODES[name], users)
+        silent = 1 - lines.total() / (len(SMALL_TALK) * len(users))
+        print(f"{name}: {silent:.1%} of small talk recalls nothing. The rest: {dict(lines)}\n")
+    contenders = {name: partial(ours, recall) for name, recall in MODES.items()}
+    if options.peers:
+        contenders["Mem0"] = partial(theirs, partial(mem0, options.peers))
+        contenders["LangGraph"] = partial(theirs, langgraph)
+    rows = [[name, *measure(contender, users)] for name, contender in contenders.items()]
+    print(table(["coverage", *dict.fromkeys(map(set_of, users)), "median ms per query"], rows))
 
 
 if __name__ == "__main__":
