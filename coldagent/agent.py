@@ -37,8 +37,11 @@ if TYPE_CHECKING:
 
 
 class Agent(Runnable[RequestLike, AIMessage]):
-    """From a dict of keys, the same keys as arguments, or both. One agent serves every user, from
-    any thread, task or forked process.
+    """A model with a persona, memory, tools and guardrails.
+
+    It takes a dict of keys, the same keys as arguments, or both. One agent serves every user, from
+    any thread, task or forked process. What it stores is reached through `.memory`, a `Memory`, and
+    `.preferences`. It is a LangChain runnable, and a context manager that calls `close`.
     """
 
     def __init__(
@@ -103,6 +106,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         conversation: Id | None = None,
         **options: Unpack[TurnOptions],
     ) -> ChatResponse:
+        """The async form of `chat`."""
         turn = self.runnable.turn(request, user_id, conversation, options)
         return await flow.arun(turn.run(None, streaming=False))
 
@@ -125,6 +129,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         conversation: Id | None = None,
         **options: Unpack[TurnOptions],
     ) -> AsyncChatStream:
+        """The async form of `chat_stream`."""
         return AsyncChatStream(self.runnable.turn(request, user_id, conversation, options))
 
     def resume(
@@ -149,6 +154,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         conversation: Id | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> ChatResponse:
+        """The async form of `resume`."""
         return await self.achat(
             {"resume": answers}, user_id, conversation=conversation, context=context
         )
@@ -174,6 +180,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         conversation: Id | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> AsyncChatStream:
+        """The async form of `resume_stream`."""
         return self.achat_stream(
             {"resume": answers}, user_id, conversation=conversation, context=context
         )
@@ -207,21 +214,25 @@ class Agent(Runnable[RequestLike, AIMessage]):
     def invoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
+        """One turn, as a runnable. The user is `config["configurable"]["session_id"]`."""
         return cast("AIMessage", self.runnable.invoke(input, _checked(config), **kwargs))
 
     async def ainvoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
+        """The async form of `invoke`."""
         return cast("AIMessage", await self.runnable.ainvoke(input, _checked(config), **kwargs))
 
     def stream(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessage]:
+        """`invoke`, with the reply in chunks as it comes."""
         return self.runnable.stream(input, _checked(config), **kwargs)
 
     def astream(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[AIMessage]:
+        """The async form of `stream`."""
         return self.runnable.astream(input, _checked(config), **kwargs)
 
     def as_tool(  # type: ignore[override]

@@ -28,10 +28,11 @@ if TYPE_CHECKING:
 
 
 class ChatModel(Runnable[LanguageModelInput, AIMessage]):
-    """From a dict of keys, the same keys as arguments, a name in the settings, or a LangChain
-    chat model. With none of these, it is the settings' default model.
+    """A chat model, without memory.
 
-    As a runnable it is that LangChain model, so it goes wherever one is expected.
+    It takes a dict of keys, the same keys as arguments, a name in the settings, or a LangChain
+    chat model. With none of these, it is the settings' default model. As a runnable it is that
+    LangChain model, so it goes wherever one is expected.
     """
 
     def __init__(
@@ -46,38 +47,47 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
         self.name = "ChatModel"
 
     def chat(self, request: RequestLike) -> ChatResponse:
+        """One question and its answer. Nothing is remembered."""
         return flow.run(self._turn(request).run(None, streaming=False))
 
     async def achat(self, request: RequestLike) -> ChatResponse:
+        """The async form of `chat`."""
         return await flow.arun(self._turn(request).run(None, streaming=False))
 
     def chat_stream(self, request: RequestLike) -> ChatStream:
+        """The reply's text as it comes. `.response` is there once it ends."""
         return ChatStream(self._turn(request))
 
     def achat_stream(self, request: RequestLike) -> AsyncChatStream:
+        """The async form of `chat_stream`."""
         return AsyncChatStream(self._turn(request))
 
     def invoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
+        """The LangChain model's `invoke`."""
         return self.runnable.invoke(input, config, **kwargs)
 
     async def ainvoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
+        """The async form of `invoke`."""
         return await self.runnable.ainvoke(input, config, **kwargs)
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessage]:
+        """The LangChain model's `stream`."""
         return self.runnable.stream(input, config, **kwargs)
 
     def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[AIMessage]:
+        """The async form of `stream`."""
         return self.runnable.astream(input, config, **kwargs)
 
     def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> Runnable[Any, AIMessage]:
+        """The LangChain model with these tools offered. It does not run their calls."""
         return with_tools(self.runnable, tools, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -8,18 +8,24 @@ from coldagent.response import ChatResponse
 
 @dataclass(frozen=True, slots=True)
 class TextEvent:
+    """A piece of what the model says."""
+
     type: ClassVar[Literal["text"]] = "text"
     text: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningEvent:
+    """A piece of the model's reasoning, which is no part of the answer."""
+
     type: ClassVar[Literal["reasoning"]] = "reasoning"
     text: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallEvent:
+    """The model asked for a tool."""
+
     type: ClassVar[Literal["tool_call"]] = "tool_call"
     id: str
     name: str
@@ -28,6 +34,8 @@ class ToolCallEvent:
 
 @dataclass(frozen=True, slots=True)
 class ToolResultEvent:
+    """The result of the call with this `id`."""
+
     type: ClassVar[Literal["tool_result"]] = "tool_result"
     id: str
     name: str

@@ -71,6 +71,8 @@ def caller_parameter(function: Any) -> str | None:
 
 
 class TurnOptions(TypedDict, total=False):
+    """The keyword arguments that every form of `chat` takes."""
+
     metadata: Mapping[str, Any] | None
     """JSON that is stored with the turn, and never sent."""
     replace: str | None

@@ -22,6 +22,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """Input and output together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -65,13 +66,18 @@ class PendingCall:
 
 @dataclass(frozen=True)
 class ChatResponse:
+    """The result of a turn. `str(response)` is its `message`."""
+
     message: str = field(repr=False)
+    """The answer."""
     metadata: dict[str, str | None]
     """`model` and `finish_reason`."""
     usage: Usage
     """Over every model call of the turn."""
     raw: AIMessage = field(repr=False)
+    """The answer as a LangChain message."""
     tool_execution_requests: list[ToolExecution] = field(default_factory=list)
+    """The tool calls of the turn, each with its result."""
     data: Any = field(default=None, repr=False)
     """The validated value, when the request has a schema."""
     sources: "Sequence[Document]" = field(default_factory=list, repr=False)
@@ -83,6 +89,7 @@ class ChatResponse:
 
     @property
     def toolExecutionRequests(self) -> list[ToolExecution]:
+        """ColdFusion's spelling of `tool_execution_requests`."""
         return self.tool_execution_requests
 
     def __str__(self) -> str:
@@ -113,6 +120,7 @@ class Preview:
     messages: list[BaseMessage] = field(repr=False)
     tokens: int
     max_tokens: int | None
+    """The limit of a token window, or None."""
 
     def _repr_html_(self) -> str:
         return display.preview_html(self.messages, self.tokens, self.max_tokens)

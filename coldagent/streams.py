@@ -22,6 +22,7 @@ class _Ending:
 
     @property
     def response(self) -> ChatResponse:
+        """The result, once the stream has ended or was stopped. Until then, a `RequestError`."""
         if self._response is None:
             raise RequestError(
                 "The response exists only once the stream has been read to its end, or stopped."
@@ -30,6 +31,8 @@ class _Ending:
 
 
 class ChatStream(_Ending, Iterator[str]):
+    """An iterator of the reply's text, and a context manager that calls `close`."""
+
     def __init__(self, turn: Engine) -> None:
         self._stop = Stop()
         self._pieces = flow.stream(turn.run(None, streaming=True, stop=self._stop))
@@ -87,6 +90,8 @@ class ChatStream(_Ending, Iterator[str]):
 
 
 class AsyncChatStream(_Ending, AsyncIterator[str]):
+    """An async iterator of the reply's text, and an async context manager that calls `aclose`."""
+
     def __init__(self, turn: Engine) -> None:
         self._stop = Stop()
         self._pieces = flow.astream(turn.run(None, streaming=True, stop=self._stop))

@@ -24,7 +24,10 @@ DOTENV, SETTINGS_FILE = Path(".env"), Path("coldagent.toml")
 
 
 class Settings(BaseSettings):
-    """From arguments, then the environment, then `.env`, then `coldagent.toml`."""
+    """The default model, and named models and stores.
+
+    They come from arguments, then the environment, then `.env`, then `coldagent.toml`.
+    """
 
     model_config = SettingsConfigDict(
         env_prefix="coldagent_", env_nested_delimiter="__", hide_input_in_errors=True

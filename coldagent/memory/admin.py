@@ -31,6 +31,7 @@ class Administration:
         return flow.stream(self._users())
 
     def ausers(self) -> AsyncIterator[str]:
+        """The async form of `users`."""
         return flow.astream(self._users())
 
     def _users(self) -> Emitting[str, None]:

@@ -24,7 +24,10 @@ from coldagent.stores.contract import EVERYTHING, unescape
 
 
 class Memory(Administration):
-    """User ids follow the same `per_user` rules as in `chat`."""
+    """`agent.memory`: reading, editing, exporting and erasing what is kept about users.
+
+    User ids follow the same `per_user` rules as in `chat`.
+    """
 
     def history(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> History:
         """The conversation as a LangChain `BaseChatMessageHistory`."""

@@ -22,7 +22,7 @@ logger = logging.getLogger("coldagent")
 
 
 class History(BaseChatMessageHistory):
-    """A live view: every read and write goes to the store. Turns use `load` and `save`."""
+    """A conversation as a live `BaseChatMessageHistory`: every read and write goes to the store."""
 
     def __init__(
         self, log: Log, keeper: Keeper, redactor: Redactor, caller: Caller, is_anonymous: bool
@@ -51,6 +51,7 @@ class History(BaseChatMessageHistory):
 
     @property
     def messages(self) -> list[BaseMessage]:
+        """All that is kept, oldest first."""
         return run(self._messages())
 
     @messages.setter
@@ -58,9 +59,11 @@ class History(BaseChatMessageHistory):
         raise AttributeError("messages cannot be assigned. Use clear() and add_messages().")
 
     async def aget_messages(self) -> list[BaseMessage]:
+        """The async form of `messages`."""
         return await arun(self._messages())
 
     def add_message(self, message: BaseMessage) -> None:
+        """Append one message."""
         self.add_messages([message])
 
     def add_messages(self, messages: Sequence[BaseMessage], at: datetime | None = None) -> None:
@@ -70,12 +73,15 @@ class History(BaseChatMessageHistory):
     async def aadd_messages(
         self, messages: Sequence[BaseMessage], at: datetime | None = None
     ) -> None:
+        """The async form of `add_messages`."""
         await arun(self._add(messages, at))
 
     def clear(self) -> None:
+        """Remove the conversation and its summary."""
         run(self.log.clear())
 
     async def aclear(self) -> None:
+        """The async form of `clear`."""
         await arun(self.log.clear())
 
     def __repr__(self) -> str:

@@ -13,7 +13,7 @@ MAX_PREFERENCES_CHARACTERS = 64_000
 
 
 class Preferences:
-    """Facts about a user that go into every system message, and never expire."""
+    """`agent.preferences`: facts about a user, for every system message. They never expire."""
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive

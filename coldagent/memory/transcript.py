@@ -20,7 +20,10 @@ _SHORT_TURN = 4
 
 @dataclass(frozen=True)
 class Conversation:
+    """An entry of `memory.recent`."""
+
     name: str | None
+    """None for the conversation without a name."""
     title: str = field(repr=False)
     updated_at: datetime | None
     """When its latest turn began."""

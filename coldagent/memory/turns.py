@@ -34,6 +34,7 @@ class Turn:
     id: str
     messages: list[BaseMessage] = field(repr=False)
     status: Status = "complete"
+    """"complete", "stopped" or "interrupted"."""
     created_at: datetime | None = None
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     usage: Usage = field(default=Usage())

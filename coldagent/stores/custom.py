@@ -119,7 +119,7 @@ class CustomStore(Store):
 def _unsupported(action: str) -> StoreError:
     return StoreError(
         f"A custom store cannot {action}: LangChain's history interface has no way to. "
-        "Use Redis, SQLite or Memcached for this."
+        "Use a built-in store for this."
     )
 
 

@@ -28,7 +28,10 @@ _DESCRIBED = {"name", "annotations", "meta"}
 
 
 class MCPClient:
-    """Connects on first use, and again after a server dies or hangs, or after `close`."""
+    """The tools of one or more MCP servers, and a context manager that calls `close`.
+
+    It connects on first use, and again after a server dies or hangs, or after `close`.
+    """
 
     def __init__(
         self,
