@@ -10,12 +10,20 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import coldagent
+from coldagent import testing
 from coldagent.config.sections import AgentKeys, MemoryKeys, ModelKeys
+from scripts import api_reference
 from tests.support.helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-assert PAGES[2:], "the pages have moved, so none would be run"
+assert PAGES[3:], "the pages have moved, so none would be run"
 assert NOTEBOOKS, "the notebooks have moved, so none would be run"
 
 
@@ -69,6 +77,21 @@ def test_the_reference_has_every_key():
     reference = (ROOT / "docs/config.md").read_text("utf-8")
     keys = [key for section in (AgentKeys, MemoryKeys, ModelKeys) for key in section.model_fields]
     assert [key for key in keys if f"`{key}`" not in reference] == []
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    page = api_reference.PAGE.read_text("utf-8")
+    assert page == api_reference.render(), "run python -m scripts.api_reference"
+    names = [*coldagent.__all__, *(f"coldagent.testing.{name}" for name in testing.__all__)]
+    assert [name for name in names if f"### `{name}`" not in page] == []
+
+
+def test_a_public_name_without_a_docstring_has_no_reference(monkeypatch):
+    def shout(self) -> None: ...
+
+    monkeypatch.setattr(coldagent.Agent, "shout", shout, raising=False)
+    with pytest.raises(ValueError, match="Agent.shout is public, and has no docstring"):
+        api_reference.render()
 
 
 def execute(notebook):
