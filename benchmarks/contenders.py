@@ -13,7 +13,10 @@ from pathlib import Path
 from benchmarks.instant_provider import ANSWER
 
 MODEL, PERSONA = "gpt-4o-mini", "Be concise."
-QUESTION = "Could you tell me a little more about how that works in practice, please?"
+QUESTION = (
+    "Could you tell me a little more about how that works in practice, please? I am cooking for "
+    "six on Sunday, and I have never used dried beans before."
+)
 MCP_COMMAND = {
     "command": sys.executable,
     "args": [str(Path(__file__).with_name("adding_server.py"))],

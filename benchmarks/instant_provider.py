@@ -5,9 +5,13 @@ import json
 import re
 import sys
 
-WORDS = [f"word{number} " for number in range(20)]
-ANSWER = "".join(WORDS)
-_USAGE = {"prompt_tokens": 300, "completion_tokens": 20, "total_tokens": 320}
+ANSWER = "".join(
+    f"**Step {number}.** Soak the beans overnight, then simmer them with an onion and a bay leaf "
+    "until they are tender. Don't add salt or tomatoes before that.\n\n"
+    for number in range(1, 11)
+)
+PIECES = re.findall(r"\s*\w{1,6}|\s*\W", ANSWER)  # about a token each
+_USAGE = {"prompt_tokens": 300, "completion_tokens": 350, "total_tokens": 650}
 _CALL = {
     "id": "call_ID",
     "type": "function",
@@ -34,7 +38,7 @@ TOOL_CALL = _whole("tool_calls", content=None, tool_calls=[_CALL])
 STREAM = "".join(
     [
         _event(role="assistant", content=""),
-        *(_event(content=word) for word in WORDS),
+        *(_event(content=piece) for piece in PIECES),
         _event("stop"),
         "data: [DONE]\n\n",
     ]

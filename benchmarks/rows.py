@@ -117,7 +117,7 @@ def rows(stores):
     return [
         Row("`chat`"),
         Row("`achat`", awaited(achat)),
-        Row("`achat`, 50 at once", at_once, users=50, turns=1),
+        Row("`achat`, 30 at once", at_once, users=30, turns=1),
         Row("`achat`, 500 at once", at_once, users=500, turns=1, rounds=5),
         Row("stream", one_by_one(lambda contender, user: list(contender.stream(user))), "stream"),
         Row("async stream", awaited(astream)),
@@ -136,7 +136,7 @@ def rows(stores):
         Row("turn 2,000", age=2000, turns=4, rounds=40),
         memory("200 messages", 200),
         # The peers get the message window that sends the same prompt.
-        memory("4,000 tokens", 122, max_tokens=4000),
-        memory("100,000 tokens", 3076, max_tokens=100_000),
-        Row("100 KB pastes", setup={"question": (QUESTION + "\n") * 1350}, turns=4),
+        memory("4,000 tokens", 18, max_tokens=4000),
+        memory("100,000 tokens", 500, max_tokens=100_000),
+        Row("100 KB pastes", setup={"question": (QUESTION + "\n") * 675}, turns=4),
     ]
