@@ -172,8 +172,8 @@ def test_a_date_in_the_question_finds_what_was_said_then(when):
     ]
 
 
-def test_search_gives_the_best_messages_and_where_they_are(store_url):
-    agent, _ = scripted(memory={"persistent_store": store_url, "encryption_key": KEY})
+def test_search_gives_the_best_messages_and_where_they_are(store_url, name):
+    agent, _ = scripted(memory={"persistent_store": store_url, "encryption_key": KEY}, name=name)
     at = datetime(2024, 3, 9, 12, tzinfo=UTC)
     agent.memory.history("ada", "a:b").add_messages(exchanges("I keep bees", "Nice day"), at)
     agent.memory.history("ada").add_messages(exchanges("I keep goats"))
@@ -195,12 +195,14 @@ ERASURES = {
 
 
 @pytest.mark.parametrize("erasure", ERASURES)
-def test_what_is_erased_from_an_old_conversation_is_not_recalled(store_url, erasure):
-    agent, _ = scripted(memory={"persistent_store": store_url, **EVERYWHERE})
-    other, _ = scripted(["ok"], memory={"persistent_store": store_url, "keep_messages": 20})
+def test_what_is_erased_from_an_old_conversation_is_not_recalled(store_url, name, erasure):
+    agent, _ = scripted(memory={"persistent_store": store_url, **EVERYWHERE}, name=name)
+    other, _ = scripted(
+        ["ok"], memory={"persistent_store": store_url, "keep_messages": 20}, name=name
+    )
     agent.memory.history("ada", "old").add_messages(exchanges("hello", "my password is tulip"))
-    for name in range(20):
-        agent.memory.history("ada", name).add_messages(exchanges(f"topic {name}"))
+    for topic in range(20):
+        agent.memory.history("ada", topic).add_messages(exchanges(f"topic {topic}"))
     assert "tulip" in sent(agent, "password?", "ada")
     ERASURES[erasure](other)
     assert "tulip" not in sent(agent, "password?", "ada")
@@ -208,12 +210,12 @@ def test_what_is_erased_from_an_old_conversation_is_not_recalled(store_url, eras
     assert "daisy" in sent(agent, "password?", "ada")
 
 
-def test_an_expired_conversation_is_not_recalled(store_url):
-    agent, _ = scripted(memory={"persistent_store": store_url, **EVERYWHERE})
-    brief, _ = scripted(memory={"persistent_store": store_url, "ttl": 2})
+def test_an_expired_conversation_is_not_recalled(store_url, name):
+    agent, _ = scripted(memory={"persistent_store": store_url, **EVERYWHERE}, name=name)
+    brief, _ = scripted(memory={"persistent_store": store_url, "ttl": 2}, name=name)
     brief.memory.history("ada", "old").add_messages(exchanges("my password is tulip"))
-    for name in range(6):
-        agent.memory.history("ada", name).add_messages(exchanges(f"topic {name}"))
+    for topic in range(6):
+        agent.memory.history("ada", topic).add_messages(exchanges(f"topic {topic}"))
     assert "tulip" in sent(agent, "password?", "ada")
     while agent.memory.history("ada", "old").messages:
         time.sleep(0.1)
