@@ -153,7 +153,14 @@ def test_a_message_cannot_pass_for_another_speakers_or_days():
 
 @pytest.mark.parametrize(
     ("text", "recalls"),
-    [("Thanks, great!", False), ("ok, go on", False), ("👍", False), ("What do I like?", True)],
+    [
+        ("Thanks, great!", False),
+        ("ok, go on", False),
+        ("👍", False),
+        ("What do I like?", True),
+        ("What do you know about me?", True),
+        ("Who am I?", True),
+    ],
 )
 def test_small_talk_recalls_nothing(text, recalls):
     agent, _ = scripted(memory=EVERYWHERE)

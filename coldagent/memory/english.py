@@ -48,7 +48,7 @@ TIME_WORDS = frozenset(
     tonight tuesday wednesday week weekend weeks year years yesterday
     """.split()  # noqa: SIM905
 )
-ASKS_ABOUT_SELF = re.compile(r"\b(wh\w+|how|did|do|have|am)\b[^.!?]{0,40}\b(i|my|we|our)\b")
+ASKS_ABOUT_SELF = re.compile(r"\b(wh\w+|how|did|do|have|am)\b[^.!?]{0,40}\b(i|me|my|we|our)\b")
 ASKS_WHEN = re.compile(r"\b(when|how long|(what|which) (date|day|month|year)|how many days)\b")
 
 _MONTHS = "january february march april may june july august september october november december"

@@ -12,6 +12,7 @@ from coldagent.memory.words import folded, terms_of, words_in
 
 MAX_TERMS = 24
 _SEEDS = 100
+_LATEST = 20
 _REACH = 3
 _DAYS_TOLD_LATER = 7
 _PLEASANTRIES = frozenset(terms_of(words_in(english.PLEASANTRIES)))
@@ -56,8 +57,12 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
     seeds.append([] if likeness is None else _best(likeness - 0.5))
     is_seed = np.zeros(len(words), bool)
     is_seed[np.concatenate(seeds).astype(np.intp)] = True
+    centres = np.flatnonzero(is_seed)
+    if not len(centres) and english.ASKS_ABOUT_SELF.search(question.text):
+        live = np.flatnonzero(index.live)  # "What do you know about me?" gets the latest
+        centres = live[np.argsort(index.rows["day"][live], kind="stable")[-_LATEST:]]
     is_near = np.zeros(len(words), bool)
-    is_near[_around(index, np.flatnonzero(is_seed))], is_near[NOBODY] = True, False
+    is_near[_around(index, centres)], is_near[NOBODY] = True, False
     ids = np.flatnonzero(is_near)
     rows, around = index.rows.take(ids), _around(index, ids)
     traits = dict(zip(TRAITS, rows["traits"].T, strict=True))
