@@ -1,6 +1,6 @@
 """What comes from any chat model, in one form: streamed or not, whole, and with usable calls."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -27,6 +27,8 @@ from coldagent.providers.dialect import family_of
 from coldagent.thinking import ThinkSplitter, answer_in
 
 _CALL_BLOCKS = {"function_call", "invalid_tool_call", "tool_call", "tool_call_chunk", "tool_use"}
+_MORE_THAN_TEXT = "additional_kwargs", "tool_call_chunks", "usage_metadata", "chunk_position"
+_REPEATED = {"model_provider"}
 _FAILURES = {"error", "failed", "aborted", "abort", "insufficient_system_resource"}
 
 
@@ -41,16 +43,25 @@ class StreamReader:
 
     def __init__(self) -> None:
         self._chunks: list[Any] = []
+        self._texts: list[str] = []
+        """Of the chunks since the last one kept, which had nothing else."""
         self._calls = CallAssembler()
         self._splitter = ThinkSplitter()
 
     def feed(self, chunk: AIMessage) -> Iterable[Event]:
-        self._chunks.append(chunk)
-        for part in vars(chunk).get("tool_call_chunks", ()):
-            self._calls.add(part["index"], part["id"], part["name"], part["args"])
-        text = chunk.content
-        if type(text) is str and self._splitter.is_answering and not chunk.additional_kwargs:
+        fields, text = chunk.__dict__, chunk.content
+        if (
+            self._splitter.is_answering
+            and type(text) is str
+            and not any(map(fields.get, _MORE_THAN_TEXT))
+            and fields["response_metadata"].keys() <= _REPEATED
+        ):  # most chunks, and joining them is far cheaper than LangChain's merge
+            self._texts.append(text)
             return (TextEvent(text),) if text else ()
+        self._keep_texts()
+        self._chunks.append(chunk)
+        for part in fields.get("tool_call_chunks", ()):
+            self._calls.add(part["index"], part["id"], part["name"], part["args"])
         thought, text = self._splitter.feed(text_of(chunk))
         return _events(reasoning_of(chunk) + thought, text)
 
@@ -58,20 +69,21 @@ class StreamReader:
         return _events(*self._splitter.finish())
 
     def message(self) -> AIMessage:
+        self._keep_texts()
         chunks = self._chunks
         if not isinstance(chunks[0], AIMessageChunk):  # a model that cannot stream gives one
             return chunks[0]  # type: ignore[no-any-return]
-        if all(type(chunk.content) is str for chunk in chunks):
-            # Most chunks carry only text, and joining that is far cheaper than LangChain's merge.
-            merged = add_ai_message_chunks(chunks[0], *_more_than_text(chunks))
-            merged.content = "".join([chunk.content for chunk in chunks])
-        else:
-            merged = add_ai_message_chunks(*chunks)
+        merged = add_ai_message_chunks(*chunks)
         for key in (*FINISH_KEYS, "model_name"):  # said twice, LangChain would join the two
             if key in merged.response_metadata:
                 said = [chunk.response_metadata.get(key) for chunk in chunks]
                 merged.response_metadata[key] = next(filter(None, reversed(said)), None)
         return self.with_whole_calls(message_chunk_to_message(merged))
+
+    def _keep_texts(self) -> None:
+        if self._texts:
+            self._chunks.append(AIMessageChunk(content="".join(self._texts)))
+            self._texts = []
 
     def with_whole_calls(self, message: Any) -> AIMessage:
         """The message with the calls as they were really sent, for `normalised` to read."""
@@ -174,17 +186,3 @@ def _ids(calls: list[Any]) -> list[str]:
 def _events(reasoning: str, text: str) -> list[Event]:
     events: list[Event] = [ReasoningEvent(reasoning)] if reasoning else []
     return [*events, TextEvent(text)] if text else events
-
-
-def _more_than_text(chunks: list[AIMessageChunk]) -> Iterator[AIMessageChunk]:
-    last = chunks[0].response_metadata
-    for chunk in chunks[1:]:
-        metadata = chunk.response_metadata
-        if (
-            chunk.additional_kwargs
-            or chunk.usage_metadata
-            or metadata != last
-            or "logprobs" in last
-        ):
-            yield chunk
-        last = metadata
