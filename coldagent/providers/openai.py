@@ -16,17 +16,27 @@ import openai
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_openai.chat_models import base
+from openai.types import completion_usage
+from pydantic_core import to_json
 
 from coldagent.errors import EmptyReplyError
 from coldagent.providers.calls import new_call_id, parse_arguments
 from coldagent.providers.openai_stream import REASONING_KEYS, Deltas, read_json, text_in
+from coldagent.providers.unobserved import Unobserved
 
 _PLAIN_ROLES = {HumanMessage: "user", AIMessage: "assistant"}
 _REQUEST_OPTIONS = "extra_headers", "extra_query", "timeout"
+_NO_USAGE = dict.fromkeys(completion_usage.CompletionUsage.model_fields)
+_NO_DETAILS = {
+    "prompt_tokens_details": dict.fromkeys(completion_usage.PromptTokensDetails.model_fields),
+    "completion_tokens_details": dict.fromkeys(
+        completion_usage.CompletionTokensDetails.model_fields
+    ),
+}
 Messages = list[BaseMessage]
 
 
-class _OwnWire(base.BaseChatOpenAI):
+class _OwnWire(Unobserved, base.BaseChatOpenAI):
     def _generate(
         self,
         messages: Messages,
@@ -34,7 +44,7 @@ class _OwnWire(base.BaseChatOpenAI):
         run_manager: Any = None,
         **kwargs: Any,
     ) -> ChatResult:
-        if not self._is_ours(self.root_client, self.client, kwargs):
+        if not self._is_ours(kwargs):
             return super()._generate(messages, stop, run_manager, **kwargs)
         with _langchain_errors():
             return self._result(self.root_client.post(**self._request(messages, stop, kwargs)))
@@ -46,7 +56,7 @@ class _OwnWire(base.BaseChatOpenAI):
         run_manager: Any = None,
         **kwargs: Any,
     ) -> ChatResult:
-        if not self._is_ours(self.root_async_client, self.async_client, kwargs):
+        if not self._is_ours(kwargs):
             return await super()._agenerate(messages, stop, run_manager, **kwargs)
         with _langchain_errors():
             request = self._request(messages, stop, kwargs)
@@ -59,7 +69,7 @@ class _OwnWire(base.BaseChatOpenAI):
         run_manager: Any = None,
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
-        if not self._is_ours(self.root_client, self.client, kwargs):
+        if not self._is_ours(kwargs):
             yield from super()._stream(messages, stop, run_manager, **kwargs)
             return
         with _langchain_errors():
@@ -79,7 +89,7 @@ class _OwnWire(base.BaseChatOpenAI):
         run_manager: Any = None,
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
-        if not self._is_ours(self.root_async_client, self.async_client, kwargs):
+        if not self._is_ours(kwargs):
             async for each in super()._astream(messages, stop, run_manager, **kwargs):
                 yield each
             return
@@ -98,12 +108,14 @@ class _OwnWire(base.BaseChatOpenAI):
             for chunk in deltas.finish():
                 yield chunk
 
-    def _is_ours(self, sdk: Any, client: Any, kwargs: dict[str, Any]) -> bool:
+    def _is_ours(self, kwargs: dict[str, Any]) -> bool:
         """The stock class keeps the Responses API, the SDK's parser and an app's own client."""
         given = {**self.model_kwargs, **kwargs}
+        sync, async_ = self.root_client, self.root_async_client
         return (
-            sdk is not None
-            and client is sdk.chat.completions
+            async_ is not None
+            and self.async_client is async_.chat.completions
+            and self.client is (sync and sync.chat.completions)
             and "response_format" not in given
             and not (self.include_response_headers or self._uses_gateway)
             and not self._use_responses_api(given)
@@ -130,8 +142,10 @@ class _OwnWire(base.BaseChatOpenAI):
         body |= body.pop("extra_body", None) or {}
         given = {key: body.pop(key) for key in _REQUEST_OPTIONS if key in body}
         options = openai._base_client.make_request_options(**given, security={"bearer_auth": True})
-        request = {"path": "/chat/completions", "body": body, "options": options}
-        return {**request, "cast_to": httpx2.Response, "stream": stream}
+        request = {"options": options, "cast_to": httpx2.Response, "stream": stream}
+        if type(sdk := self.root_async_client) is not openai.AsyncOpenAI:
+            return {**request, "path": "/chat/completions", "body": body}  # Azure's reads both
+        return {**request, "path": f"{sdk.base_url}chat/completions", "content": to_json(body)}
 
     def _result(self, response: httpx2.Response) -> ChatResult:
         try:
@@ -146,7 +160,7 @@ class _OwnWire(base.BaseChatOpenAI):
         # Not Azure's own, which raises a bare ValueError for a filtered reply.
         is_filtered = any(c["finish_reason"] == "content_filter" for c in data["choices"])
         read = base.BaseChatOpenAI if is_filtered else type(self)
-        result = read._create_chat_result(self, data)
+        result = read._create_chat_result(self, _with_every_field(data))
         for generation, extras in zip(result.generations, replies, strict=True):
             generation.message.additional_kwargs.update(extras)
         return result
@@ -212,6 +226,14 @@ def _repaired(choice: dict[str, Any]) -> dict[str, Any]:
     if choice.setdefault("finish_reason", None) == "stop" and ids:
         choice["finish_reason"] = "tool_calls"
     return extras
+
+
+def _with_every_field(data: dict[str, Any]) -> dict[str, Any]:
+    """As the SDK's models give a reply: with None for what the server left out."""
+    if isinstance(data.get("usage"), dict):
+        usage = data["usage"] = _NO_USAGE | data["usage"]
+        usage |= {key: none | usage[key] for key, none in _NO_DETAILS.items() if usage[key]}
+    return {"system_fingerprint": None, **data}
 
 
 def _error_in(response: httpx2.Response, error: Any) -> Exception:
