@@ -136,7 +136,7 @@ def rows(stores):
         Row("turn 2,000", age=2000, turns=4, rounds=40),
         memory("200 messages", 200),
         # The peers get the message window that sends the same prompt.
-        memory("4,000 tokens", 18, max_tokens=4000),
-        memory("100,000 tokens", 500, max_tokens=100_000),
+        memory("4,000 tokens", 20, max_tokens=4000),
+        memory("100,000 tokens", 510, max_tokens=100_000),
         Row("100 KB pastes", setup={"question": (QUESTION + "\n") * 675}, turns=4),
     ]
