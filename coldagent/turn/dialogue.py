@@ -1,9 +1,10 @@
 """Asking the model, and answering its calls, until the turn has an answer or must wait."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
@@ -27,6 +28,9 @@ from coldagent.turn.stop import Stop, StoppedError
 from coldagent.turn.tool_rounds import ToolRounds
 from coldagent.turn.tracing import unstreamed
 
+E = TypeVar("E")
+T = TypeVar("T")
+
 MAX_RETRIES = 2
 """How often the model is asked again after a guardrail or the schema rejects its reply."""
 logger = logging.getLogger("coldagent")
@@ -42,6 +46,29 @@ class Ending(NamedTuple):
 
 def paused(said: str) -> Ending:
     return Ending(AIMessage(said, response_metadata={"finish_reason": "pending"}), "interrupted")
+
+
+def until_taken(
+    ask: Callable[[Prompt], Emitting[E, T]],
+    budget: Budget,
+    material: Material,
+    prompt: Prompt,
+    can_repeat: Callable[[], bool] = lambda: True,
+) -> Emitting[E, tuple[T, Prompt]]:
+    """If the provider refuses the prompt, ask again with less of it."""
+    refusal, smaller = None, iter(list[Prompt]())
+    while True:
+        try:
+            return (yield from ask(prompt)), prompt
+        except Exception as error:
+            if not (can_repeat() and (cause := refusal_of(error))):
+                raise
+            if refusal is None:
+                refusal, smaller = error, budget.smaller(material, prompt, cause == "too long")
+        if not (less := next((p for p in smaller if p.messages != prompt.messages), None)):
+            raise refusal
+        logger.warning("The provider refused a prompt as %s. Less of it is sent.", cause)
+        prompt = less
 
 
 @dataclass
@@ -117,7 +144,6 @@ class Dialogue:
             self.prompt = self.budget.prompt(self.material)
 
     def _ask(self, config: RunnableConfig) -> Emitting[Event, Reply]:
-        """If the provider refuses the prompt, ask again with less of it."""
         emit = self._emit if self._streaming and not self._is_checked else None
         ask = partial(
             self.assistant.model.ask,
@@ -127,22 +153,11 @@ class Dialogue:
             emit=emit,
             stop=self._stop,
         )
-        refusal, smaller = None, iter(list[Prompt]())
-        while True:
-            try:
-                reply = yield from ask(self.prompt)
-                self.replies.append(reply.message)
-                return reply
-            except Exception as error:
-                if self._said or not (cause := refusal_of(error)):
-                    raise
-                if refusal is None:
-                    refusal = error
-                    smaller = self.budget.smaller(self.material, self.prompt, cause == "too long")
-            if not (less := next((p for p in smaller if p.messages != self.prompt.messages), None)):
-                raise refusal
-            logger.warning("The provider refused a prompt as %s. Less of it is sent.", cause)
-            self.prompt = less
+        reply, self.prompt = yield from until_taken(
+            ask, self.budget, self.material, self.prompt, lambda: not self._said
+        )
+        self.replies.append(reply.message)
+        return reply
 
     def _emit(self, event: Event) -> Emitting[Event, None]:
         if self._stop and self._stop.is_set:

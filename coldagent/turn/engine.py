@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
 
 from langchain_core.messages import AIMessage
 from langchain_core.messages.ai import add_usage
@@ -14,11 +13,11 @@ from coldagent.events import Event, Output
 from coldagent.flow import Emitting, Flow, run, shielded
 from coldagent.memory.calls import pending_in, waiting
 from coldagent.memory.history import History
-from coldagent.memory.turns import Status, Turn
-from coldagent.messages import calls_of, finish_reason, for_storage, text_of, with_text
+from coldagent.memory.turns import Turn
+from coldagent.messages import calls_of, finish_reason, text_of, with_text
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
-from coldagent.turn import graph, opening
+from coldagent.turn import closing, graph, opening
 from coldagent.turn.assistant import Assistant
 from coldagent.turn.dialogue import Dialogue, Ending, paused
 from coldagent.turn.handler import notify
@@ -29,8 +28,6 @@ from coldagent.turn.stop import Stop
 from coldagent.turn.tool_rounds import ToolRounds
 from coldagent.turn.tracing import traced, unstreamed
 
-SUMMARY_CALLS = 4
-"""Bounds how long one user waits while a backlog of turns is summarised."""
 logger = logging.getLogger("coldagent")
 
 
@@ -179,7 +176,8 @@ class Engine:
             steps = [with_text(step, "") if calls_of(step) else step for step in steps]
         is_paused = ending.status == "interrupted" and not ending.is_failure
         if is_paused and parent and parent.delegation:  # the parent's turn waits in its place
-            parent.delegation.steps, is_paused = self._storable(steps, "interrupted"), False
+            parent.delegation.steps = closing.storable(steps, "interrupted", self._redactor)
+            is_paused = False
             if not state.has_acted:
                 return None
         if not self._assistant.remembers or (parent and (yield from parent.was_erased())):
@@ -189,32 +187,18 @@ class Engine:
             if not (is_paused or state.has_acted):
                 return None
             addition = replace(addition, replaces=())
-        messages = [*state.question, *steps, *[ending.message] * has_text]
         turn = replace(
             start.turn,
-            messages=self._storable(messages, ending.status),
+            messages=[*state.question, *steps, *[ending.message] * has_text],
             status=ending.status,
-            usage=_usage(self._replies, start.turn.usage),
             request=opening.saved_request(start.request, self._redactor) if is_paused else None,
         )
-        earlier = [
-            replace(t, messages=self._storable(t.messages, "complete")) for t in addition.turns
-        ]
-        addition, replies = yield from history.keeper.with_cut(
-            replace(addition, turns=[*earlier, turn]),
-            self._dialogue.first_prompt,
-            config,
-            SUMMARY_CALLS if ending.status == "complete" else 0,
+        prompt = self._dialogue.first_prompt
+        return (
+            yield from closing.store(
+                history, addition, turn, self._redactor, prompt, self._replies, config
+            )
         )
-        if replies:
-            self._replies += replies
-            addition.turns[-1].usage = _usage(replies, turn.usage)
-        if id_ := (yield from history.save(addition)):
-            turn.id = id_
-        return turn if id_ else None
-
-    def _storable(self, messages: list[Any], status: Status) -> list[Any]:
-        return [self._redactor.message(for_storage(m, status != "interrupted")) for m in messages]
 
     def _store_interrupted(self) -> Flow[None]:
         try:
@@ -249,7 +233,3 @@ class Engine:
             turn_id=stored.id if stored else None,
             pending=pending,
         )
-
-
-def _usage(replies: list[AIMessage], before: Usage) -> Usage:
-    return sum(map(Usage.of, replies), before)

@@ -70,11 +70,16 @@ class TurnWithHistory(RunnableWithMessageHistory):
 
     def _merge_configs(self, *configs: RunnableConfig | None) -> RunnableConfig:
         config = RunnableBindingBase._merge_configs(self, *configs)
-        given = config.setdefault("configurable", {})
-        if self.needs_session and "session_id" not in given:
-            raise RequestError(
-                "This call needs a user: pass config={'configurable': {'session_id': user_id}}."
-            )
-        ids = given.get("session_id"), given.get("conversation_id")
-        given["message_history"] = self.get_session_history(*ids)
+        history = self.get_session_history(*ids_in(config, self.needs_session))
+        config.setdefault("configurable", {})["message_history"] = history
         return config
+
+
+def ids_in(config: RunnableConfig, needs_session: bool) -> tuple[Any, Any]:
+    """The user and the conversation."""
+    given = config.get("configurable", {})
+    if needs_session and "session_id" not in given:
+        raise RequestError(
+            "This call needs a user: pass config={'configurable': {'session_id': user_id}}."
+        )
+    return given.get("session_id"), given.get("conversation_id")
