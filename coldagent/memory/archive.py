@@ -36,19 +36,18 @@ class Archive:
         keys: MemoryKeys | None,
         agent_name: str | None,
         model_name: str,
-        summary_model: Runnable[Any, AIMessage],
+        summary_model: Runnable[Any, AIMessage] | None,
         context: Context,
     ) -> None:
         self.remembers = keys is not None
         """Without memory there is no history, but users' personas and preferences still work."""
         self.keys = keys = keys or MemoryKeys()
         self.agent = escape(agent_name)
-        custom = dotted.function(keys.token_counter, "chat_memory.token_counter")
-        budget = Budget.of(keys, TokenCounter(model_name, custom))
+        self._counter = dotted.function(keys.token_counter, "chat_memory.token_counter")
+        self._budgets: dict[str, Budget] = {}
         self._codec = Codec(keys.encryption_key)
         self.redactor = Redactor.of(keys.redact)
-        summarizer = Summarizer(summary_model, budget, self.redactor) if keys.summarize else None
-        self._keeper = Keeper(keys, budget, summarizer, self.finder if keys.recall else None)
+        self._keeper = self.keeper_for(model_name, summary_model)
         self.store = open_store(keys, context, holder=self)
         self._history: type[History] = History
         if self.store.is_redis:
@@ -62,7 +61,18 @@ class Archive:
 
         return Finder(self.keys.recall or RecallKeys())
 
-    def history(self, user_id: UserId, conversation: object = None) -> History:
+    def keeper_for(self, model_name: str, summary_model: Runnable[Any, AIMessage] | None) -> Keeper:
+        """One that counts that model's tokens."""
+        keys = self.keys
+        if not (budget := self._budgets.get(model_name)):
+            counter = TokenCounter(model_name, self._counter)
+            budget = self._budgets[model_name] = Budget.of(keys, counter)
+        summarizer = Summarizer(summary_model, budget, self.redactor) if keys.summarize else None
+        return Keeper(keys, budget, summarizer, self.finder if keys.recall else None)
+
+    def history(
+        self, user_id: UserId, conversation: object = None, keeper: Keeper | None = None
+    ) -> History:
         per_user = self.keys.per_user
         if user_id is OMITTED and per_user:
             raise RequestError("per_user is true, so this call needs a user id.")
@@ -79,7 +89,7 @@ class Archive:
         else:
             address = Address(self.agent, user or ANONYMOUS, name)
         log = Log(self.store, self._codec, address)
-        return self._history(log, self._keeper, self.redactor, caller, user_id is OMITTED)
+        return self._history(log, keeper or self._keeper, self.redactor, caller, user_id is OMITTED)
 
     def close(self) -> None:
         release_store(self.store, holder=self)

@@ -45,7 +45,8 @@ logger = logging.getLogger("coldagent")
 
 @dataclass(frozen=True)
 class Summarizer:
-    model: Runnable[Any, AIMessage]
+    model: Runnable[Any, AIMessage] | None
+    """Without one, turns wait for a writer that has one."""
     budget: Budget
     redactor: Redactor
 
@@ -57,6 +58,8 @@ class Summarizer:
         batches: int | None,
     ) -> Flow[tuple[list[Summary], list[AIMessage]]]:
         """A summary after each batch. Turns that are not reached stay stored for a later try."""
+        if self.model is None:
+            return [], []
         config = {**config, "run_name": "summarize"}
         counter, tokens = self.budget.counter, self.budget.summary_tokens
         made, replies, done = list[Summary](), list[AIMessage](), 0
