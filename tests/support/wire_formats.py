@@ -453,7 +453,7 @@ class Responses(Format):
             "output_tokens_details": {"reasoning_tokens": 0},
         }
         return {
-            "id": "resp_1",
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": 1,
             "model": self.body["model"],
