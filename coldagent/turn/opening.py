@@ -15,7 +15,7 @@ from coldagent.memory.keeper import Addition, StaleError
 from coldagent.memory.log import Tail
 from coldagent.memory.redaction import Redactor
 from coldagent.memory.transcript import unknown_turn
-from coldagent.memory.turns import Turn, as_sent, index_of, new_turn_id
+from coldagent.memory.turns import Turn, as_sent, index_of, new_turn_id, position_in
 from coldagent.request import Request
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval, graph
@@ -57,6 +57,20 @@ def for_question(
     return Opening(
         request, turn, addition, past._replace(turns=turns + earlier if earlier else turns)
     )
+
+
+def for_running(history: History, request: Request, turn_id: str, carried: int) -> Flow[Opening]:
+    """A turn that `for_question` opened with `carried` steps, and that may since be stored."""
+    tail = yield from history.load()
+    if index_of(turn_id, tail.turns) < 0 and (position_in(turn_id) or 0) < tail.start:
+        tail = yield from history.load(turn_id)
+    *earlier, turn = history.turns_from(request.messages, tail.cursor.end)
+    old = next((each for each in tail.turns if each.id == turn_id), None)
+    past = [each for each in tail.turns if each is not old]
+    earlier = [] if old else not_yet_stored(earlier, past, history.redactor)
+    messages = turn.messages + (old.messages[1 : 1 + carried] if old else [])
+    turn = replace(old or turn, id=turn_id, messages=messages, version=new_id())
+    return Opening(request, turn, Addition(tail, earlier, old), tail._replace(turns=past + earlier))
 
 
 def without_history(history: History, request: Request) -> Flow[Opening]:
