@@ -25,6 +25,7 @@ module. The rest are what calls return. [Configuration](config.md) lists the `ke
 """
 SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
+    "Middleware": "middleware.MemoryMiddleware",
     "Stored data": "memory.controls.Memory memory.preferences.Preferences memory.history.History "
     "memory.turns.Turn memory.transcript.Conversation memory.quotes.Said",
     "Responses": "ChatResponse response.Usage response.ToolExecution response.PendingCall "
@@ -44,6 +45,7 @@ INTERNAL = re.compile(
     r"|Caller\.with_context|Usage\.of|Memory\.has_anonymous_data|ScriptedChatModel\.bind_tools"
     r"|History\.(load|save|turns_from|latest)|Said\.(position|heading|order|counted|speaker|quote.*)"
     r"|Turn\.(member|window_from|request|version|start|stored_bytes|derived|end|sent|memo)"
+    r"|MemoryMiddleware\.(state_schema|a?(before_agent|wrap_model_call|after_agent))"
     r"|StoreContract\.(?!history_only).*"
 )
 
