@@ -124,11 +124,11 @@ def test_an_error_is_one_line_and_a_failing_exit(bot, args, cause):
     assert cause in error
 
 
-def test_help_imports_no_langchain():
+def test_help_imports_no_langchain_provider_or_store():
     program = "import sys; from coldagent.cli import main; main(); print(*sys.modules)"
     shown = run_python(program, "--help")
     assert "memory" in shown
-    assert not re.search("langchain|pydantic", shown)
+    assert not re.search(r"langchain|pydantic|coldagent\.(providers|stores)", shown)
 
 
 def test_a_waiting_call_is_left_by_a_pipe_and_asked_about_on_a_terminal(bot, provider):

@@ -23,9 +23,10 @@ _CLIENT_SETTINGS = "base_url", "headers", "params", "auth", "timeout", "event_ho
 
 def client_arguments(provider: str | None, given: Fields, connect: float | None) -> dict[str, Any]:
     """Arguments for the classes whose stock clients are slow to make, or cannot be replaced."""
-    if provider == "azure_openai":
+    if provider == "azure_openai" or (provider == "openai" and not _sets_up_the_pool(given)):
+        server = given.get("azure_endpoint") or given.get("base_url")
         return {
-            name: _sdk_client("openai", name, given.get("azure_endpoint"), connect)
+            name: _sdk_client("openai", name, server, connect)
             for name in ("http_client", "http_async_client")
             if given.get(name) is None
         }
@@ -146,6 +147,11 @@ def _transport_arguments(
         return {}
     # Given the proxy as well, the client would go around the transport.
     return {"transport": transport(library, server, connect, theirs), "proxy": None}
+
+
+def _sets_up_the_pool(given: Fields) -> bool:
+    """`ChatOpenAI` refuses or ignores these beside a client, so `rewired` applies them later."""
+    return bool(given.keys() & {"openai_proxy", "http_socket_options"} or os.getenv("OPENAI_PROXY"))
 
 
 def _google_presents_a_certificate() -> bool:
