@@ -17,6 +17,7 @@ class Stop:
     def __init__(self) -> None:
         self.is_set = False
         self._wake: Callable[[], object] = lambda: None
+        self._waiting: asyncio.Task[Any] | None = None
 
     def set(self) -> None:
         self.is_set = True
@@ -47,16 +48,23 @@ class Stop:
             is_wanted = False
 
     async def anext(self, source: AsyncIterator[Any], end: None) -> Any:
-        def expire() -> None:
-            with suppress(RuntimeError):  # the chunk came first
-                wait.reschedule(0)
-
-        loop = asyncio.get_running_loop()
+        """As `asyncio.timeout` would interrupt it, without that object's cost for each chunk."""
+        task: Any = asyncio.current_task()
+        self._waiting, self._wake, cancelling = task, self._interrupt_soon, task.cancelling()
         try:
-            async with asyncio.timeout(None) as wait:
-                self._wake = lambda: loop.call_soon_threadsafe(expire)
-                return end if self.is_set else await anext(source, end)
-        except TimeoutError:
-            if not wait.expired():
+            return end if self.is_set else await anext(source, end)
+        except asyncio.CancelledError:
+            if self._waiting or task.uncancel() > cancelling:  # someone else cancelled it
                 raise
             return end
+        finally:
+            self._waiting = None
+
+    def _interrupt_soon(self) -> None:
+        if task := self._waiting:
+            task.get_loop().call_soon_threadsafe(self._interrupt)
+
+    def _interrupt(self) -> None:
+        task, self._waiting = self._waiting, None
+        if task:  # or the chunk came first
+            task.cancel()
