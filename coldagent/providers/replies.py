@@ -45,11 +45,16 @@ class StreamReader:
         self._chunks: list[Any] = []
         self._texts: list[str] = []
         """Of the chunks since the last one kept, which had nothing else."""
+        self._block: object = None
+        """The index of the content block that those belong to, if any."""
         self._calls = CallAssembler()
         self._splitter = ThinkSplitter()
 
     def feed(self, chunk: AIMessage) -> Iterable[Event]:
-        fields, text = chunk.__dict__, chunk.content
+        fields, (text, block) = chunk.__dict__, _lone_text(chunk.content)
+        if block != self._block:
+            self._keep_texts()
+            self._block = block
         if (
             self._splitter.is_answering
             and type(text) is str
@@ -82,7 +87,9 @@ class StreamReader:
 
     def _keep_texts(self) -> None:
         if self._texts:
-            self._chunks.append(AIMessageChunk(content="".join(self._texts)))
+            text = "".join(self._texts)
+            blocks: list[Any] = [{"type": "text", "text": text, "index": self._block}]
+            self._chunks.append(AIMessageChunk(content=text if self._block is None else blocks))
             self._texts = []
 
     def with_whole_calls(self, message: Any) -> AIMessage:
@@ -181,6 +188,14 @@ def _with_usable_calls(message: AIMessage, prompt: Sequence[BaseMessage]) -> Rep
 
 def _ids(calls: list[Any]) -> list[str]:
     return [call["id"] for call in calls]
+
+
+def _lone_text(content: Any) -> tuple[Any, object]:
+    """A single text block's text and index. Other content stays as it is."""
+    only = content[0] if type(content) is list and len(content) == 1 else None
+    if type(only) is dict and only.keys() == {"type", "text", "index"} and only["type"] == "text":
+        return only["text"], only["index"]
+    return content, None
 
 
 def _events(reasoning: str, text: str) -> list[Event]:
