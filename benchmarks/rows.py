@@ -107,7 +107,7 @@ class Row:
     """Per user, in each round."""
     age: int | None = None
     """Turns in each conversation beforehand; by default, enough to fill the window."""
-    rounds: int = 15
+    rounds: int = 8
 
 
 def rows(stores):
@@ -118,7 +118,7 @@ def rows(stores):
         Row("`chat`"),
         Row("`achat`", awaited(achat)),
         Row("`achat`, 30 at once", at_once, users=30, turns=1),
-        Row("`achat`, 500 at once", at_once, users=500, turns=1, rounds=5),
+        Row("`achat`, 500 at once", at_once, users=500, turns=1, rounds=3),
         Row("stream", one_by_one(lambda contender, user: list(contender.stream(user))), "stream"),
         Row("async stream", awaited(astream)),
         Row("async stream, first token", awaited(first_token)),
@@ -127,13 +127,13 @@ def rows(stores):
         Row("tool turn", setup={"tools": "python"}),
         Row("MCP turn, async", awaited(achat), setup={"tools": "mcp"}),
         Row("agent built per request", one_by_one(lambda c, user: (c.build(), c.chat(user)))),
-        Row("cold start", cold_start, turns=1, rounds=7),
+        Row("cold start", cold_start, turns=1, rounds=5),
         memory("in process", **IN_PROCESS),
         Row("in process, `achat`", awaited(achat), setup={"memory": IN_PROCESS}),
         *(memory(name, persistent_store=url) for name, url in stores.items()),
         memory("encrypted", encryption_key=KEY),
         memory("`keep_messages` 1,000", keep_messages=1000),
-        Row("turn 2,000", age=2000, turns=4, rounds=40),
+        Row("turn 2,000", age=2000, turns=4, rounds=20),
         memory("200 messages", 200),
         # The peers get the message window that sends the same prompt.
         memory("4,000 tokens", 20, max_tokens=4000),
