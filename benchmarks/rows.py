@@ -1,6 +1,7 @@
 """What is timed. A row's `play` takes turns and gives each one's (CPU, wall) seconds."""
 
 import asyncio
+import compileall
 import subprocess
 import sys
 import time
@@ -83,6 +84,8 @@ def batch(contender, users):
 
 def cold_start(contender, users):
     setup = contender.setup
+    # As pip has done for the peers. An editable install may have no bytecode.
+    compileall.compile_dir(Path(__file__).parents[1] / "coldagent", quiet=1)
     setup_arguments = [contender.name, setup.url, setup.redis_url]
     command = [sys.executable, "-m", "benchmarks.contenders", *setup_arguments]
     start = now()
