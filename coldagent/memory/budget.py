@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from coldagent.memory.tokens import TokenCounter
 
 DEFAULT_SUMMARY_TOKENS = 500
-_MAX_MISFITS = 20
 _MARK_TOKENS = 16
 
 
