@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 _CONTENTION_SECONDS = 30
 _PRUNE_EVERY = 128
-_log = logging.getLogger("coldagent")
+logger = logging.getLogger("coldagent")
 
 
 class _Index(NamedTuple):
@@ -177,7 +177,7 @@ class MemcachedStore(Store):
     def _mend(self, address: Address, index: _Index, chat: Chat, missing: MissingPageError) -> None:
         # If another writer has only replaced the page, the swap fails.
         if chat.drop_before(missing.end, index.expiries.get(address.conversation, 0)):
-            _log.warning("%s evicted part of a conversation. Its later turns remain.", self.label)
+            logger.warning("%s evicted part of a conversation. Its later turns remain.", self.label)
 
     def _listed(self, address: Address, index: _Index, write: Write) -> bytes:
         """Enter the write in `index`, and give that as an item's value."""
