@@ -66,6 +66,7 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
     ids = np.flatnonzero(is_near)
     rows, around = index.rows.take(ids), _around(index, ids)
     traits = dict(zip(TRAITS, rows["traits"].T, strict=True))
+    follows_question = index.rows["traits"][rows["before"], TRAITS.index("asks")]
     is_named = rows["speaker"] == (min(speakers) if len(speakers) == 1 else -1)
     # Each of the question's terms is a bit, so `|` gives those that a stretch of talk holds.
     bits = held[around]
@@ -81,7 +82,7 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
         **{
             f"terms_{n}": row for n, row in zip(("own", "near", "far", "all"), covered, strict=True)
         },
-        "answers_match": words[around[_REACH - 1]] * index.rows["traits"][rows["before"], 2],
+        "answers_match": words[around[_REACH - 1]] * follows_question,
         "speaker_named": is_named,
         "other_named": ~is_named & (len(speakers) == 1),
         "on_day": on_day[ids] if on_day.ndim else np.zeros(len(ids)),
