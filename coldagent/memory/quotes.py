@@ -1,6 +1,6 @@
 """Text from outside the app, framed so that it cannot pass for anything else.
 
-Passages, summaries and recalled turns are sent in the user's role.
+Passages, summaries and recalled messages are sent in the user's role.
 """
 
 import re

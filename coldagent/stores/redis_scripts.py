@@ -115,7 +115,7 @@ return due
 """
 )
 
-# The scripts below take KEYS: the two indexes, and each conversation's three. ARGV: their names.
+# LIVE and ERASE take KEYS: the two indexes, and each conversation's three. ARGV: their names.
 
 LIVE = _script("""
 local live = {}
@@ -129,8 +129,8 @@ end
 return live
 """)
 
-# One more key is the marker, and one more argument its token. The deletions come first, because
-# a full Redis lets a script go on once it has written.
+# Further keys go too, but the last is the marker, and one more argument its token. The deletions
+# come first, because a full Redis lets a script go on once it has written.
 ERASE = _script(f"""
 call('DEL', KEYS[#KEYS], unpack(KEYS, 3, #KEYS - 1))
 for i = 1, #ARGV - 1 do call('ZREM', KEYS[1], ARGV[i]); call('ZREM', KEYS[2], ARGV[i]) end

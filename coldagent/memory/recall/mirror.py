@@ -92,7 +92,7 @@ class Mirror:
             raise
 
     def unembedded(self) -> list[str]:
-        """The texts that have no vector yet."""
+        """Point each message at its vector, and give the texts that have none yet."""
         index, missing = self.index, {}
         for id_ in range(self._embedded, len(index.said)):
             if said := index.said[id_]:
