@@ -35,10 +35,6 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def record_head(kind: str, id_: str) -> bytes:
-    return f'{{"v":{FORMAT},"{kind}":"{id_}"'.encode()
-
-
 def unreadable(
     problem: str = "is damaged", remedy: str = "Restore it, or discard it with memory.forget()"
 ) -> StoreError:
@@ -66,7 +62,7 @@ class Codec:
         self, kind: Literal["turn", "step", "note"], id_: str, body: dict[str, Any], place: str
     ) -> bytes:
         """`place` is authenticated: a sealed record moved anywhere else does not open."""
-        head = record_head(kind, id_)
+        head = f'{{"v":{FORMAT},"{kind}":"{id_}"'.encode()
         body = (
             {key: value for key, value in body.items() if key not in _HEAD} if "v" in body else body
         )
