@@ -5,7 +5,7 @@ import json
 import pytest
 
 from coldagent.testing import tool_call
-from tests.support.helpers import scripted, stored
+from tests.support.helpers import KEY, OTHER_KEY, scripted, stored
 
 CARD = "4111 1111 1111 1111"
 
@@ -39,6 +39,17 @@ def test_export_and_forget(memory, user):
     outer.memory.forget(*user)
     assert stored(middle, *user) == stored(inner, *user) == []
     assert stored(inner, "bob")[0] == "other words"
+
+
+def test_rekey_reaches_past_a_delegate_that_has_no_key(sqlite_url):
+    def sealed_with(*keys):
+        memory = {"persistent_store": sqlite_url, "encryption_key": list(keys)}
+        return chain(memory, memory)
+
+    sealed_with(KEY)[0].chat("my secret", "ada")
+    sealed_with(OTHER_KEY, KEY)[0].memory.rekey("ada")
+    outer, _, inner, _ = sealed_with(OTHER_KEY)
+    assert stored(outer, "ada")[0] == stored(inner, "ada")[0] == "my secret"
 
 
 @pytest.mark.parametrize("erase", ["forget", "clear"])

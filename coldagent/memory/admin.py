@@ -82,16 +82,20 @@ class Administration:
 
         `from_plain` also seals what is not encrypted yet, and so trusts it.
         """
-        archive = self._archive
-        if not archive.keys.encryption_key:
+        if not self._archive.keys.encryption_key:
             raise ConfigError("rekey: set encryption_key to the new key, followed by the old ones.")
-        log = archive.history(user_id).log.trusting(from_plain)
-        for name in (yield from log.store.conversations(log.address)):
-            yield from archive.history(user_id, unescape(name)).log.trusting(from_plain).reseal()
-        yield from log.change_profile(lambda profile: profile)
+        yield from self._reseal(user_id, from_plain)
+
+    def _reseal(self, user_id: UserId, from_plain: bool) -> Flow[None]:
+        """An agent without a key has nothing to seal, but its delegates may."""
+        archive = self._archive
+        if archive.keys.encryption_key:
+            log = archive.history(user_id).log.trusting(from_plain)
+            for name in (yield from log.store.conversations(log.address)):
+                yield from log.at(name).reseal()
+            yield from log.change_profile(lambda profile: profile)
         for delegate in self._delegates_of(user_id).values():
-            if delegate._archive.keys.encryption_key:
-                yield from delegate._rekey(user_id, from_plain=from_plain)
+            yield from delegate._reseal(user_id, from_plain)
 
     def _delegates_of(self, user_id: UserId) -> dict[str, Self]:
         """Those that could have answered this caller."""
