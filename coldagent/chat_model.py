@@ -42,7 +42,7 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
         settings: Settings | None = None,
         **keys: Any,
     ) -> None:
-        given = config.runnable if isinstance(config, ChatModel) else config
+        given = unwrapped(config)
         self.runnable: Runnable[Any, AIMessage] = resolve_model(given, keys, Context(settings))
         self.name = "ChatModel"
 
@@ -107,3 +107,8 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
 
     def _turn(self, request: RequestLike) -> Engine:
         return Engine(*self._stateless, parse_request(request))
+
+
+def unwrapped(model: Any) -> Any:
+    """A `ChatModel`'s LangChain model. Anything else is left as it is."""
+    return model.runnable if isinstance(model, ChatModel) else model

@@ -16,7 +16,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic_core import to_json
 
 from coldagent import flow
-from coldagent.chat_model import ChatModel
+from coldagent.chat_model import unwrapped
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys, MemoryKeys
 from coldagent.config.settings import Settings
@@ -112,7 +112,9 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         )
         self._summary_model = None
         if memory.summarize and (given := memory.summarize.chat_model) is not None:
-            self._summary_model = resolve_model(_plain(given), {}, context, "summarize.chat_model")
+            self._summary_model = resolve_model(
+                unwrapped(given), {}, context, "summarize.chat_model"
+            )
         name = AgentKeys.parse({"name": name}).name
         self._archive = Archive(memory, name, "", self._summary_model, context)
         self.memory = Memory(self._archive, {})
@@ -199,7 +201,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         return start, {**run, "turn": (turn.id, len(turn.messages) - 1, usage)}
 
     def _ask(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Flow[Any]:
-        state, model = cast("_State", request.state), _plain(request.model)
+        state, model = cast("_State", request.state), unwrapped(request.model)
         dialect = Dialect(model) if any(chat_models_in(model)) else None
         family, model_name = (dialect.family, dialect.model_name) if dialect else (None, "")
         history = self._history(self._archive.keeper_for(model_name, self._summary_model or model))
@@ -330,10 +332,6 @@ def _bare(message: BaseMessage) -> BaseMessage:
     """Without the graph's id, or a tool's artifact, which may be any object."""
     artifact = {"artifact": None} if message.type == "tool" else {}
     return message.model_copy(update={"id": None, **artifact})
-
-
-def _plain(model: Any) -> Any:
-    return model.runnable if isinstance(model, ChatModel) else model
 
 
 def _digest(value: object) -> str:
