@@ -121,7 +121,8 @@ def test_a_failover_behind_one_address_reconnects():
 
 
 def test_the_documented_acl_is_enough_on_cluster():
-    rules = re.search(r"`(~coldagent[^`]*)`", (ROOT / "docs/stores.md").read_text())[1]
+    row = re.search(r"Use an ACL user.*", (ROOT / "docs/stores.md").read_text())[0]
+    rules = " ".join(re.findall(r"`(.*?)`", row)).replace("\\|", "|")
     with servers.cluster() as (url, nodes):
         for node in nodes:
             node.do("ACL", "SETUSER", "app", "on", ">secret", *rules.split())
