@@ -42,6 +42,7 @@ from coldagent.providers.outgoing import shaped
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import parse_request
 from coldagent.response import Usage
+from coldagent.runtime import missing
 from coldagent.turn import closing, graph, opening
 from coldagent.turn.dialogue import until_taken
 from coldagent.turn.state import TurnState
@@ -54,7 +55,7 @@ try:
     from langgraph.channels import UntrackedValue
     from langgraph.types import Command
 except ModuleNotFoundError as error:
-    raise ImportError("MemoryMiddleware needs: pip install 'coldagent[langchain]'") from error
+    raise ImportError(missing("langchain", "langchain")) from error
 
 __all__ = ["MemoryMiddleware"]
 

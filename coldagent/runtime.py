@@ -25,10 +25,14 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ConfigError(
-            f"The package {error.name or module} is missing. Install coldagent's '{extra}' extra: "
-            f'in a clone, pip install ".[{extra}]"'
-        ) from error
+        raise missing(error.name or module, extra) from error
+
+
+def missing(package: str, extra: str) -> ConfigError:
+    return ConfigError(
+        f"The package {package} is missing. Install coldagent's '{extra}' extra: "
+        f'in a clone, pip install ".[{extra}]"'
+    )
 
 
 @contextmanager

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from importlib.metadata import PackageNotFoundError, distribution
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
-from coldagent.errors import ConfigError
 from coldagent.memory.recall.index import Floats, Ids, grown
 from coldagent.messages import well_formed
+from coldagent.runtime import missing, require
 
 _BYTES_PER_KEY = 100
 
@@ -61,18 +62,14 @@ class WordLlama(Embeddings):
     """The mean of a text's token vectors. The package's own loader would use the network."""
 
     def __init__(self) -> None:
-        try:
-            files = distribution("wordllama").locate_file("wordllama")
-        except PackageNotFoundError:
-            raise ConfigError(
-                "chat_memory.recall.semantic needs: pip install 'coldagent[semantic]'"
-            ) from None
-        from safetensors.numpy import load_file
-        from tokenizers import Tokenizer
-
+        load_file = require("safetensors.numpy", "semantic").load_file
+        tokenizers = require("tokenizers", "semantic")
+        if not (package := find_spec("wordllama")):  # importing it would configure logging
+            raise missing("wordllama", "semantic")
+        files = Path(package.origin or "").parent
         self._table = load_file(f"{files}/weights/l2_supercat_256.safetensors")["embedding.weight"]
         self._table = self._table.astype(np.float32)
-        self._tokenizer = Tokenizer.from_file(
+        self._tokenizer = tokenizers.Tokenizer.from_file(
             f"{files}/tokenizers/l2_supercat_tokenizer_config.json"
         )
 
