@@ -217,6 +217,32 @@ def test_what_is_erased_from_an_old_conversation_is_not_recalled(store_url, name
     assert "daisy" in sent(agent, "password?", "ada")
 
 
+def test_searches_that_overlap_all_miss_what_was_undone_before_them(redis_url):
+    agent, _ = scripted(memory={"persistent_store": redis_url})
+
+    async def scenario():
+        for number in range(10):
+            agent.memory.history("ada", "old").add_messages(exchanges("tea", f"tulip {number}"))
+            for topic in range(6):
+                agent.memory.history("ada", topic).add_messages(exchanges("other"))
+            assert await agent.memory.asearch("tulip", "ada")
+            agent.memory.undo("ada", "old")
+            searches = [agent.memory.asearch("tea tulip", "ada", limit=50) for _ in range(60)]
+            found = await asyncio.gather(*searches)
+            assert not any("tulip" in said.text for each in found for said in each)
+
+    asyncio.run(scenario())
+
+
+def test_recall_goes_on_while_retention_replaces_every_message():
+    agent, _ = scripted(
+        lambda _: "ok", memory={"max_messages": 2, "keep_messages": 8, "recall": True}
+    )
+    for number in range(150):
+        agent.chat(f"tea {number}")
+    assert re.findall(r"User: tea (\d+)", sent(agent, "tea?")) == ["146", "147", "148"]
+
+
 def test_an_expired_conversation_is_not_recalled(store_url, name):
     agent, _ = scripted(memory={"persistent_store": store_url, **EVERYWHERE}, name=name)
     brief, _ = scripted(memory={"persistent_store": store_url, "ttl": 2}, name=name)

@@ -64,7 +64,9 @@ class Finder:
                 found, unchecked = yield from threaded(
                     mirror.locked, mirror.search, question, meaning, order, since
                 )
-                if not (yield from reader.check(unchecked)):
+                yield from reader.check(list(unchecked))
+                # Another search may have brought them up to date, and not this check.
+                if all(held.checked > since for held in unchecked.values()):
                     return list(found)
         finally:
             indexes.put(user, key, mirror, mirror.size)
@@ -113,11 +115,10 @@ class _Reader:
                 return
             limit, done = 4 * limit, done | wanted
 
-    def check(self, names: Sequence[str | None]) -> Flow[bool]:
-        """Whether any of these had changed."""
+    def check(self, names: Sequence[str | None]) -> Flow[None]:
         if not names:
-            return False
-        log, tick, any_changed = self.log, next(_ticks), False
+            return
+        log, tick = self.log, next(_ticks)
         stamps = yield from log.store.stamps(log.address, [escape(name) for name in names])
         for name, stamp in zip(names, stamps, strict=True):
             held = self.mirror.held.get(name, NOTHING)
@@ -130,5 +131,3 @@ class _Reader:
                 tail = yield from log.at(escape(name)).fresh(limit, held.is_reached_by)
             yield from threaded(self.mirror.locked, self.mirror.update, name, tail, tick)
             self.changed.add(name)
-            any_changed = True
-        return any_changed

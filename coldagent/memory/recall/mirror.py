@@ -117,14 +117,14 @@ class Mirror:
 
     def search(
         self, question: Question, meaning: Sequence[float] | None, order: Order, since: int
-    ) -> tuple[list[Said], list[str | None]]:
+    ) -> tuple[list[Said], dict[str | None, Held]]:
         """What is found, and those of its conversations that were last checked before `since`."""
         if not self.index.count:
-            return [], []
+            return [], {}
         ids = order(self.index, self.signals(question, meaning)).tolist()
         found = list(filter(None, map(self.index.said.__getitem__, ids)))
         names = {said.conversation for said in found}
-        return found, [name for name in names if self.held[name].checked < since]
+        return found, {name: held for name in names if (held := self.held[name]).checked < since}
 
     def _advanced(self, name: str | None, old: Held, tail: Tail, tick: int) -> Held:
         is_whole = old.is_reached_by(tail)
