@@ -20,6 +20,7 @@ from benchmarks.report import table
 from coldagent import Agent
 from coldagent.flow import run
 from coldagent.memory.recall import ranking
+from coldagent.memory.recall.signals import Question
 from coldagent.testing import ScriptedChatModel
 
 SHRINKAGE = 0.002
@@ -46,7 +47,8 @@ def examples(user, agent):
         return signals.ids[:0]
 
     for asked in user["questions"]:
-        run(history.keeper.finder.find(history.log, asked["question"], record, everywhere=True))
+        question = Question.of(asked["question"])
+        run(history.keeper.finder.find(history.log, question, record, everywhere=True))
     return found
 
 

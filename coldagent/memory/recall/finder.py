@@ -18,7 +18,7 @@ from coldagent.memory.recall import ranking
 from coldagent.memory.recall.mirror import NOTHING, Mirror, Order
 from coldagent.memory.recall.signals import Question
 from coldagent.memory.recall.vectors import bundled_model
-from coldagent.memory.words import SEARCHED_CHARACTERS, query_in
+from coldagent.memory.words import SEARCHED_CHARACTERS
 from coldagent.messages import well_formed
 from coldagent.stores.contract import EVERYTHING, escape, unescape
 
@@ -40,26 +40,26 @@ class Finder:
 
     def recall(self, log: Log, past: Tail, text: str, room: int) -> Flow[list[Said]]:
         """What is most worth `room` tokens of the prompt, best first."""
-        if Question.of(query_in(text)).is_small_talk:
+        if (question := Question.of(text)).is_small_talk:
             return []
         order = partial(ranking.by_worth, room=room)
-        return (yield from self.find(log, text, order, self.spans_conversations, past))
+        return (yield from self.find(log, question, order, self.spans_conversations, past))
 
     def search(self, log: Log, text: str, limit: int) -> Flow[list[Said]]:
-        return self.find(log, text, lambda _, signals: ranking.by_relevance(signals, limit), True)
+        question = Question.of(text)
+        return self.find(log, question, lambda _, found: ranking.by_relevance(found, limit), True)
 
     def find(
-        self, log: Log, text: str, order: Order, everywhere: bool, past: Tail | None = None
+        self, log: Log, question: Question, order: Order, everywhere: bool, past: Tail | None = None
     ) -> Flow[list[Said]]:
         user, name = log.cache_key
         key = None if everywhere else name, log.key_fingerprint, self._model_identity
         if not (mirror := indexes.get(user, key)):
             indexes.put(user, key, mirror := Mirror(), 0)
-        reader, since, query = _Reader(log, mirror, past), next(_ticks), query_in(text)
+        reader, since = _Reader(log, mirror, past), next(_ticks)
         try:
-            question = Question.of(query)
             yield from reader.discover() if everywhere else reader.check([unescape(name)])
-            meaning = yield from self._embedded(mirror, query)
+            meaning = yield from self._embedded(mirror, question.query)
             while True:
                 found, unchecked = yield from threaded(
                     mirror.locked, mirror.search, question, meaning, order, since

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from coldagent.memory import english
 from coldagent.memory.recall.index import NOBODY, TRAITS, Floats, Ids, Index
-from coldagent.memory.words import folded, terms_of, words_in
+from coldagent.memory.words import folded, query_in, terms_of, words_in
 
 MAX_TERMS = 24
 _SEEDS = 100
@@ -19,17 +19,20 @@ _PLEASANTRIES = frozenset(terms_of(words_in(english.PLEASANTRIES)))
 
 
 class Question(NamedTuple):
-    text: str
+    query: str
+    """As much of the message as is searched, as it was written."""
+    folded: str
     terms: list[str]
 
     @classmethod
     def of(cls, text: str) -> "Question":
-        return cls(folded(text), list(dict.fromkeys(terms_of(words_in(text)))))
+        query = query_in(text)
+        return cls(query, folded(query), list(dict.fromkeys(terms_of(words_in(query)))))
 
     @property
     def is_small_talk(self) -> bool:
         is_polite = _PLEASANTRIES.issuperset(self.terms)
-        return is_polite and not english.ASKS_ABOUT_SELF.search(self.text)
+        return is_polite and not english.ASKS_ABOUT_SELF.search(self.folded)
 
 
 class Signals(NamedTuple):
@@ -58,7 +61,7 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
     is_seed = np.zeros(len(words), bool)
     is_seed[np.concatenate(seeds).astype(np.intp)] = True
     centres = np.flatnonzero(is_seed)
-    if not len(centres) and english.ASKS_ABOUT_SELF.search(question.text):
+    if not len(centres) and english.ASKS_ABOUT_SELF.search(question.folded):
         live = np.flatnonzero(index.live)  # "What do you know about me?" gets the latest
         centres = live[np.argsort(index.rows["day"][live], kind="stable")[-_LATEST:]]
     is_near = np.zeros(len(words), bool)
@@ -89,7 +92,7 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
         "soon_after": soon_after[ids] if on_day.ndim else np.zeros(len(ids)),
         **traits,
         "length_squared": traits["length"] ** 2,
-        "tells_when": traits["time_words"] * bool(english.ASKS_WHEN.search(question.text)),
+        "tells_when": traits["time_words"] * bool(english.ASKS_WHEN.search(question.folded)),
     }
     if likeness is not None:
         values |= _spread("meaning", likeness[around] / 4, rows["conversation"])
@@ -112,7 +115,7 @@ def _dated(index: Index, question: Question) -> tuple[NDArray[np.bool_], NDArray
     """Which messages are from a time that the question names, and from just after it."""
     within = after = np.zeros((), bool)
     years = range(max(index.first_year, index.last_year - 9), index.last_year + 1)
-    for first, last in list(english.periods_in(question.text, years))[:20]:
+    for first, last in list(english.periods_in(question.folded, years))[:20]:
         days = index.rows["day"][: len(index.said)] * index.live
         within = within | (days >= first) & (days <= last)
         after = after | (days > last) & (days <= last + _DAYS_TOLD_LATER)
