@@ -115,6 +115,10 @@ class Log:
                 return tail
             limit = min(4 * limit, EVERYTHING)
 
+    def head(self) -> Flow[Tail]:
+        """The note and the cursor, without any turn."""
+        return self.fresh(0, lambda tail: True)
+
     def whole(self) -> Flow[Tail]:
         return self.fresh(EVERYTHING, lambda tail: True)
 
@@ -166,7 +170,7 @@ class Log:
         """Newest first, a page at a time. A new note makes each write exclusive of other edits."""
         before, revision = EVERYTHING, 0
         while True:
-            now = yield from self.fresh(0, lambda tail: True)
+            now = yield from self.head()
             if now.note.revision != revision:  # turns have moved, perhaps past `before`
                 before, revision = EVERYTHING, now.note.revision
             page = yield from self.store.read(self.address, _RESEALED_AT_ONCE, 0, before)

@@ -44,7 +44,7 @@ def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
     log, changes = history.log, history.redactor.value(checked_metadata(mapping))
     while True:
         # The note is read first: any edit or cut after that changes it, and refuses this write.
-        now, start = (yield from _head(log)), (yield from _found(log, turn_id))
+        now, start = (yield from log.head()), (yield from _found(log, turn_id))
         turns = (yield from log.fresh(1, lambda tail: True, start + 1)).turns
         if turns and turns[0].id == turn_id:
             merged: dict[str, Any] = {**turns[0].metadata, **changes}
@@ -70,7 +70,7 @@ def set_title(history: History, title: object) -> Flow[None]:
         ttl = None if now.length else history.keeper.keys.ttl
         return Write(now.cursor, [], b"" if is_empty else log.encoded_note(note), ttl=ttl)
 
-    yield from log.change((yield from _head(log)), plan, lambda: _head(log))
+    yield from log.change((yield from log.head()), plan, log.head)
 
 
 def describe(history: History) -> Flow[Conversation]:
@@ -87,10 +87,6 @@ def unknown_turn() -> RequestError:
     return RequestError(
         "This conversation has no turn with that id. It may have been replaced, undone or trimmed."
     )
-
-
-def _head(log: Log) -> Flow[Tail]:
-    return log.fresh(0, lambda tail: True)
 
 
 def _found(log: Log, turn_id: str) -> Flow[int]:
