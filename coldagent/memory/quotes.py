@@ -104,4 +104,4 @@ def as_quote(lines: Iterable[str]) -> str:
 
 
 def quote(turn: Turn) -> str:
-    return turn.memo("quote", None, lambda: as_quote(lines_of(turn.messages)))
+    return as_quote(lines_of(turn.messages))
