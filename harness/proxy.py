@@ -8,7 +8,19 @@ from contextlib import suppress
 from selectors import EVENT_READ, DefaultSelector
 
 
-class Proxy(socketserver.ThreadingTCPServer):
+class Serving:
+    """Runs a `socketserver` server on a thread for the length of a `with` block."""
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.socket.close()
+
+
+class Proxy(Serving, socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
@@ -20,14 +32,6 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.delay = 0
         self.cut_after = None
         """Bytes: the next request that holds them is delivered, and its reply is lost."""
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.socket.close()
 
 
 class _Relay(socketserver.BaseRequestHandler):

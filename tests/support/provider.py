@@ -2,12 +2,12 @@
 
 import json
 import sys
-import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from harness.proxy import Serving
 from tests.support.wire_formats import RefusedError, format_for
 
 
@@ -37,7 +37,7 @@ class Received:
     port: int
 
 
-class Provider(ThreadingHTTPServer):
+class Provider(Serving, ThreadingHTTPServer):
     """Gives `replies` in order, then echoes the last user message or fills in a schema."""
 
     daemon_threads = True
@@ -72,14 +72,6 @@ class Provider(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), OSError):  # a client that times out hangs up
             super().handle_error(request, client_address)
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.socket.close()
 
 
 _DEFAULTS = {
