@@ -158,6 +158,8 @@ class Write(NamedTuple):
     """The mark by which to tell that this write was already applied."""
     edits: Mapping[int, bytes] = {}
     """Records to put in place of those at these positions. They must come with a new note."""
+    erases: bool = False
+    """It removes text on purpose, so the store also takes slow steps to leave no copy of it."""
 
     @property
     def since(self) -> int:
