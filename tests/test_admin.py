@@ -143,3 +143,13 @@ def test_users_lists_each_of_this_agents_users_once(store_url, name):
     assert (
         sorted(agent.memory.users()) == sorted(asyncio.run(listed())) == sorted([*users, "quiet"])
     )
+
+
+def test_a_restore_keeps_what_a_waiting_turn_needs_to_go_on():
+    source, target = agent_on(), agent_on(redact=True)
+    (call,) = source.chat("Add", "ada").pending
+    exported = source.memory.export("ada")
+    request = exported["conversations"][0]["turns"][0]["request"]
+    request |= {"arguments": {call.id: {"to": "ada@example.com"}}, "replaces": ["a" * 16]}
+    target.memory.restore(exported)
+    assert target.memory.export("ada")["conversations"][0]["turns"][0]["request"] == request

@@ -81,7 +81,9 @@ class _Request(_Form):
     instructions: str
     persona: str | None
     reply_schema: Any = Field(alias="schema")
-    replace: str | None
+    replace: str | None = None
+    arguments: dict[str, Any] = {}
+    replaces: list[str] = []
 
 
 class _Turn(_Form):
@@ -176,7 +178,9 @@ class ExportedConversation(_Form):
             Turn(
                 *(turn.id, self.messages[start:end], turn.status, turn.created_at, turn.metadata),
                 *(turn.usage, turn.by or member, turn.window_from),
-                turn.request.model_dump(by_alias=True) if turn.request else None,
+                turn.request.model_dump(by_alias=True, exclude_unset=True)
+                if turn.request
+                else None,
                 new_id(),
             )
             for turn, (start, end) in zip(self.turns, edges, strict=True)
