@@ -1,11 +1,13 @@
 """What `redact: true` removes, and what it leaves."""
 
+import json
 import random
 import re
 import uuid
 from datetime import datetime, timedelta
 
 import pytest
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from coldagent.memory.cards import without_cards
 from tests.support.helpers import scripted, stored
@@ -163,3 +165,75 @@ def test_a_row_of_four_digit_numbers_seldom_passes_for_a_card(count, percent):
     chance = random.Random(5)
     rows = [row(chance, count, 1000, 9999) for _ in range(2000)]
     assert sum(without_cards(text) != text for text in rows) <= 20 * percent
+
+
+ADDRESS = "ada@example.com"
+
+
+def kept(messages, rules=True):
+    agent, _ = scripted(memory={"redact": rules})
+    agent.memory.history().add_messages(messages)
+    return agent.memory.history().messages
+
+
+@pytest.mark.parametrize("role", [HumanMessage, AIMessage])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"name": ADDRESS},
+        {"additional_kwargs": {"author": {"id": ADDRESS, "name": ADDRESS}}},
+        {"additional_kwargs": {"id": ADDRESS, "signature": ADDRESS, "task": ADDRESS}},
+        {"additional_kwargs": {"type": [ADDRESS]}},
+        {"additional_kwargs": {"upload": {"type": "file", "owner": ADDRESS}}},
+        {"additional_kwargs": {ADDRESS: 4111111111111111}},
+        {"response_metadata": {"call": {"id": ADDRESS}, "progress": ADDRESS}},
+        {"content": [{"type": "text", "text": "hi", "author": {"id": ADDRESS}}]},
+        {"content": [{"type": "text", "text": "hi", "extras": {"name": ADDRESS}}]},
+    ],
+)
+def test_a_key_that_providers_use_is_redacted_in_any_other_place(role, fields):
+    messages = kept([role(**{"content": "hi", **fields})])
+    assert "[email]" in repr(messages)
+    assert not re.search("example.com|41111111", repr(messages))
+
+
+def test_ids_signatures_and_our_record_of_a_call_stay():
+    reply = AIMessage(
+        [
+            {"type": "thinking", "thinking": "x1", "signature": "s1", "index": 1},
+            {"type": "tool_use", "id": "c1", "name": "t1", "input": {"id": "x1"}},
+        ],
+        tool_calls=[{"id": "c1", "name": "t1", "args": {"name": "x1"}}],
+        additional_kwargs={
+            "reasoning_details": [{"type": "reasoning.text", "text": "x1", "signature": "s1"}],
+            "extra_content": {"c1": {"google": {"thought_signature": "s1"}}},
+        },
+    )
+    ours = {"call": {"id": "o1", "state": "done"}, "task": "n1"}
+    result = ToolMessage(
+        "x1", tool_call_id="c1", name="t1", artifact={"call": "x1"}, response_metadata=ours
+    )
+    messages = [HumanMessage("x1"), reply, result]
+    for before, after in zip(messages, kept(messages, r"\w\d"), strict=True):
+        assert after.model_dump() == json.loads(
+            before.model_dump_json().replace("x1", "[redacted]")
+        )
+
+
+@pytest.mark.parametrize("pattern", [r"[a-z]{5,}", r"(?<=pin )\S+", r"\[.*?\]", r"z*"])
+def test_redacting_twice_changes_nothing_more(pattern):
+    message = HumanMessage(f"pin 12 [a] {ADDRESS} secret", additional_kwargs={ADDRESS: "a@b.org"})
+    once = kept([message], [True, pattern])
+    assert once != [message]
+    assert kept(once, [True, pattern]) == once
+
+
+def test_keys_that_redact_alike_keep_their_values():
+    agent, _ = scripted(memory={"redact": True})
+    agent.preferences.update("ada", {"owed": {ADDRESS: 1, "bob@example.com": 2, "[email]": 3}})
+    owed = {"[email]": 3, "[email] (2)": 1, "[email] (3)": 2}
+    assert agent.preferences.get("ada") == {"owed": owed}
+
+
+def test_a_redacted_name_has_no_space():
+    assert kept([HumanMessage("hi", name="4111111111111111")])[0].name == "[card_number]"

@@ -1,7 +1,8 @@
 """Removing secrets from text before it is stored."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -36,13 +37,29 @@ _LABELLED_KEY = (
     r"""(?i)((?:api[_ -]?key|access[_-]?key|secret|token)[\\"']{0,4}\s{0,3}[:=][\s\\"']{0,7})"""
     r"[A-Za-z0-9._~+/=-]{16,}+"
 )
-# Providers check these against their own records, and they hold no text of the user's.
-_PROVIDER_KEYS = {
-    *("call_id", "encrypted_content", "id", "name", "signature", "tool_call_id", "type"),
-    *("__gemini_function_call_thought_signatures__", "extra_content"),
-    *("progress", "task"),  # our own notes on a call
+_MARKS = re.compile(r"\[(?:api[ _]key|card[ _]number|email|redacted)\]")
+
+# The places where providers, and we, put ids and signatures. They must go back unchanged.
+_MESSAGE_KEYS = {"id", "status", "tool_call_id", "type", "usage_metadata"}
+_CALL_FIELDS = {"invalid_tool_calls", "tool_call_chunks", "tool_calls"}
+_BLOCK_KEYS = {"tool_use_id", "type"}
+_NESTED_REPLY_BLOCK_KEYS = _BLOCK_KEYS | {
+    *("encrypted_content", "encrypted_index", "file_id", "item_id"),
+    *("signature", "thought_signature"),
 }
-_APP_KEYS = {"args", "artifact", "input"}
+_REPLY_BLOCK_KEYS = _NESTED_REPLY_BLOCK_KEYS | {"call_id", "id", "name", "tool_call_id"}
+_BLOCKS_IN_A_BLOCK = {"annotations", "citations", "content", "extras", "summary", "thinking"}
+_WRAPPED_BLOCKS = {"function", "value"}
+_ENCRYPTED_BLOCKS = {"reasoning.encrypted", "redacted_thinking"}
+_BLOCKS_IN_REPLY_KWARGS = {
+    *("function_call", "reasoning", "reasoning_details", "tool_calls", "tool_outputs")
+}
+_REPLY_KWARGS = {
+    *("__gemini_function_call_thought_signatures__", "__openai_function_call_ids__"),
+    "extra_content",
+}
+_REPLY_METADATA = {"id", "model_provider", "output_version"}
+_RESULT_METADATA = {"call", "pauses", "progress", "task"}
 
 
 def _api_keys(text: str) -> str:
@@ -56,7 +73,21 @@ def _emails(text: str) -> str:
 _KINDS: dict[str, Rule] = {"api_keys": _api_keys, "emails": _emails, "cards": without_cards}
 
 
+def _without_matches(pattern: re.Pattern[str], text: str) -> str:
+    """A match within an earlier mark stays, so that redacting twice changes nothing more."""
+    marks = {at: mark.end() for mark in _MARKS.finditer(text) for at in range(*mark.span())}
+
+    def replacement(match: re.Match[str]) -> str:
+        if match.end() <= marks.get(match.start(), match.start()):
+            return match[0]
+        return "[redacted]"
+
+    return pattern.sub(replacement, text)
+
+
 class Redactor:
+    """Applies an agent's `redact` rules to text, to an app's data and to messages."""
+
     def __init__(self, rules: list[Rule]) -> None:
         self._rules = rules
 
@@ -77,30 +108,91 @@ class Redactor:
     def value(self, value: Any) -> Any:
         """Redact all of an app's data: keys, texts and long numbers."""
         if isinstance(value, dict):
-            return {self.value(key): self.value(item) for key, item in value.items()}
+            return dict(zip(self._keys(value), map(self.value, value.values()), strict=True))
         if isinstance(value, list | tuple):
             return [self.value(item) for item in value]
+        return self._scalar(value)
+
+    def message(self, message: BaseMessage) -> BaseMessage:
+        if not self._rules:
+            return message
+        return message.model_copy(update=self._fields(dict(message)))
+
+    def _scalar(self, value: Any) -> Any:
         if value is None or isinstance(value, bool) or not self._rules:
             return value
         return value if (redacted := self.text(str(value))) == str(value) else redacted
 
-    def message(self, message: BaseMessage) -> BaseMessage:
-        return message.model_copy(update=self._within(dict(message))) if self._rules else message
+    def _keys(self, keys: Collection[Any]) -> Iterator[Any]:
+        """Keys that redact alike are numbered, so that each keeps its value."""
+        taken, numbers = set(keys), Counter[str]()
+        for key in keys:
+            redacted = unique = self._scalar(key)
+            while redacted is not key and unique in taken:
+                numbers[redacted] += 1
+                unique = f"{redacted} ({numbers[redacted] + 1})"
+            taken.add(unique)
+            yield unique
 
-    def _within(self, value: Any) -> Any:
-        """Redact the texts in a message's fields, leaving its structure and media alone."""
-        if isinstance(value, list):
-            return [self._within(item) for item in value]
-        if not isinstance(value, dict):
-            return self.text(value) if isinstance(value, str) else value
-        if value.get("type") in MEDIA_BLOCKS:
-            return value
-        return {
-            key: item
-            if key in _PROVIDER_KEYS
-            else (self.value if key in _APP_KEYS else self._within)(item)
-            for key, item in value.items()
-        }
+    def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        is_reply = fields.get("type") in ("ai", "AIMessageChunk")
+        is_result = fields.get("type") in ("tool", "ToolMessageChunk")
+        redacted = {}
+        for key, item in fields.items():
+            if key in _MESSAGE_KEYS or (key == "name" and is_result):
+                redacted[key] = item
+            elif key == "name" and item and (name := self.text(item)) != item:
+                redacted[key] = name.replace(" ", "_")  # OpenAI refuses a name with a space
+            elif key == "content" or key in _CALL_FIELDS:
+                redacted[key] = self._blocks(item, _REPLY_BLOCK_KEYS if is_reply else _BLOCK_KEYS)
+            elif key == "additional_kwargs" and is_reply:
+                redacted[key] = self._reply_kwargs(item)
+            elif key == "response_metadata" and is_reply:
+                redacted[key] = self._all_but(item, _REPLY_METADATA)
+            elif key == "response_metadata" and is_result:
+                redacted[key] = self._result_metadata(item)
+            else:
+                redacted[key] = self.value(item)
+        return redacted
+
+    def _all_but(self, data: dict[str, Any], kept: set[str]) -> dict[str, Any]:
+        redacted: dict[str, Any] = self.value({k: v for k, v in data.items() if k not in kept})
+        return redacted | {key: item for key, item in data.items() if key in kept}
+
+    def _reply_kwargs(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        redacted = self._all_but(kwargs, _REPLY_KWARGS | _BLOCKS_IN_REPLY_KWARGS)
+        for key in kwargs.keys() & _BLOCKS_IN_REPLY_KWARGS:
+            redacted[key] = self._blocks(kwargs[key], _REPLY_BLOCK_KEYS)
+        return redacted
+
+    def _result_metadata(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        """A call that waits on another agent holds that agent's messages."""
+        try:
+            steps = [{**step, "data": self._fields(step["data"])} for step in metadata["delegate"]]
+        except (AttributeError, KeyError, TypeError):
+            return self._all_but(metadata, _RESULT_METADATA)
+        return self._all_but(metadata | {"delegate": steps}, _RESULT_METADATA | {"delegate"})
+
+    def _blocks(self, block: Any, kept: set[str]) -> Any:
+        """Redact content or tool calls, but not their structure, media or `kept` keys."""
+        if isinstance(block, list):
+            return [self._blocks(each, kept) for each in block]
+        if not isinstance(block, dict):
+            return self.value(block)
+        kind = str(block.get("type"))
+        if kind in MEDIA_BLOCKS or kind in _ENCRYPTED_BLOCKS:
+            return block
+        redacted = {}
+        for key, item in block.items():
+            if (key in kept and isinstance(item, str)) or isinstance(item, int | float):
+                redacted[key] = item
+            elif key in _WRAPPED_BLOCKS:
+                redacted[key] = self._blocks(item, kept)
+            elif key in _BLOCKS_IN_A_BLOCK:
+                redacted[key] = self._blocks(item, kept & _NESTED_REPLY_BLOCK_KEYS)
+            else:
+                redacted[key] = self.value(item)
+        return redacted
 
 
 def _rules(item: Any) -> list[Rule]:
@@ -109,7 +201,7 @@ def _rules(item: Any) -> list[Rule]:
     if item is None:
         raise ConfigError(f"{_PATH}: an item is empty. Give it a value, or leave it out.")
     if isinstance(item, re.Pattern):
-        return [partial(item.sub, "[redacted]")]
+        return [partial(_without_matches, item)]
     if not isinstance(item, str) or re.fullmatch(r"\w+([.:]\w+)+", item):
         return [dotted.function(item, _PATH)]
     if re.fullmatch(r"[\w -]*", item):
