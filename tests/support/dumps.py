@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 from urllib.parse import unquote
 
+import psycopg
 import pymemcache
 
 
@@ -32,12 +33,19 @@ def dump_memcached(server):
 
 def load_memcached(server, dump):
     with closing(pymemcache.Client(("127.0.0.1", server.port), encoding="utf-8")) as client:
-        client.set_many(dump, noreply=False)
+        for key, item in dump.items():
+            value, flags = (item, 0) if isinstance(item, str) else item
+            client.set(key, value, noreply=False, flags=flags)
 
 
 def dump_postgres(server):
     tables = server.do("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
     return {table: server.do(f"SELECT * FROM {table}") for (table,) in tables}
+
+
+def load_postgres(url, dump):
+    with psycopg.connect(url) as connection:
+        connection.execute("\n".join(dump))
 
 
 def dump_sqlite(path):
