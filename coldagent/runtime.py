@@ -42,22 +42,46 @@ def without_community_warning() -> Iterator[None]:
         yield
 
 
+class Guard:
+    """A lock that neither Ctrl-C nor a fork can leave held."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        pid = os.getpid()
+        lock = self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
+        try:
+            with lock:
+                return function(*args)
+        except BaseException:
+            with suppress(RuntimeError):  # an interrupt can land between `with` and its block
+                lock.release()
+            raise
+
+
 class PerProcess(Generic[T]):
     """One value per process, so that a forked child shares no socket, lock or thread."""
 
     def __init__(self, create: Callable[[], T]) -> None:
         self._create = create
+        self._guard = Guard()
         # The parent's value stays referenced in a child: finalising it could disturb the parent.
         self._values: dict[int, T] = {}
 
     def get(self) -> T:
-        pid = os.getpid()
-        if pid not in self._values:
-            return self._values.setdefault(pid, self._create())
-        return self._values[pid]
+        value = self._values.get(os.getpid())
+        return self._guard.run(self._create_once) if value is None else value
 
     def pop(self) -> T | None:
         return self._values.pop(os.getpid(), None)
+
+    def _create_once(self) -> T:
+        pid = os.getpid()
+        value = self._values.get(pid)
+        if value is None:
+            value = self._values[pid] = self._create()
+        return value
 
 
 def on_thread(function: Callable[..., T], *args: Any) -> Future[T]:
@@ -73,23 +97,6 @@ def on_thread(function: Callable[..., T], *args: Any) -> Future[T]:
 
     threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
     return future
-
-
-class Guard:
-    """A lock that Ctrl-C cannot leave held."""
-
-    def __init__(self) -> None:
-        self._lock = PerProcess(threading.RLock)
-
-    def run(self, function: Callable[..., T], *args: Any) -> T:
-        lock = self._lock.get()
-        try:
-            with lock:
-                return function(*args)
-        except BaseException:
-            with suppress(RuntimeError):  # an interrupt can land between `with` and its block
-                lock.release()
-            raise
 
 
 class KeyedLocks:
