@@ -1,5 +1,6 @@
 """SQLite: durable on one server, with nothing to run."""
 
+import logging
 import os
 import sqlite3
 import threading
@@ -12,12 +13,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from coldagent.errors import StoreError
-from coldagent.flow import Flow, threaded
-from coldagent.stores.contract import TIMEOUT_SECONDS, Address
+from coldagent.flow import Flow, run, threaded
+from coldagent.stores.contract import TIMEOUT_SECONDS, Address, Write
 from coldagent.stores.sql import Operation, SqlStore
 
 T = TypeVar("T")
+logger = logging.getLogger("coldagent")
 
+_CHECKPOINT_WAIT_MILLISECONDS = 10
+_RETRY_PAUSE_SECONDS = 0.01
 _SPELLINGS = {"indexed(": "(", "greatest(": "max(", "least(": "min(", " FOR UPDATE SKIP LOCKED": ""}
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -48,14 +52,25 @@ class SQLiteStore(SqlStore):
         self.path = path
         self.lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
+        self._holds_erased_text = False
         _stores.add(self)
 
     def run(self, start: Callable[[], Operation[T]], changes: Address | None = None) -> Flow[T]:
         return threaded(self._transact, start(), bool(changes))
 
+    def write(self, address: Address, write: Write) -> Flow[bool]:
+        change = super().write(address, write)
+        return threaded(self._overwrite, change) if write.erases else change
+
+    def swap_profile(self, address: Address, seen: bytes, new: bytes) -> Flow[bool]:
+        change = super().swap_profile(address, seen, new)
+        return threaded(self._overwrite, change) if seen else change
+
+    def clear(self, address: Address) -> Flow[None]:
+        return threaded(self._erase, super().clear(address), "clear")
+
     def forget(self, address: Address) -> Flow[None]:
-        yield from super().forget(address)
-        yield from threaded(self._checkpoint)
+        return threaded(self._erase, super().forget(address), "forget")
 
     def disconnect(self) -> None:
         with self.lock:
@@ -63,7 +78,28 @@ class SQLiteStore(SqlStore):
                 self._connection.close()
                 self._connection = None
 
+    def _erase(self, erasure: Flow[None], name: str) -> None:
+        run(erasure)
+        if not self._empty_log(TIMEOUT_SECONDS):
+            raise StoreError(
+                f"The data is deleted from {self.label}, but stays on disk while another "
+                f"program is reading it. Call {name} again when that has finished."
+            )
+
+    def _overwrite(self, change: Flow[bool]) -> bool:
+        """A reader causes no error here: a caller that repeated `undo` would lose another turn."""
+        is_done = run(change)
+        if is_done and not self._empty_log(0 if self._holds_erased_text else TIMEOUT_SECONDS):
+            logger.warning(
+                "Another program is reading %s, so erased text stays on disk until the first "
+                "call after it has finished.",
+                self.label,
+            )
+        return is_done
+
     def _transact(self, operation: Operation[T], writes: bool) -> T:
+        if self._holds_erased_text:
+            self._empty_log(0)
         with self._connected() as connection, connection:
             if writes:
                 connection.execute("BEGIN IMMEDIATE")
@@ -76,14 +112,25 @@ class SQLiteStore(SqlStore):
                     return result
                 rows = connection.execute(_spelled(text), {"now": now, **values}).fetchall()
 
-    def _checkpoint(self) -> None:
-        """Until then, the files still hold the old pages."""
+    def _empty_log(self, seconds: float) -> bool:
+        """Until this succeeds, the database and its log still hold the old pages."""
+        deadline = time.monotonic() + seconds
+        while not self._checkpoint():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_RETRY_PAUSE_SECONDS)
+        return True
+
+    def _checkpoint(self) -> bool:
         with self._connected() as connection:
-            if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                raise StoreError(
-                    f"The data is deleted from {self.label}, but stays on disk while another "
-                    "program is reading it. Call forget again when that has finished."
-                )
+            # SQLite's own wait would keep every other writer out for as long as a reader stays.
+            connection.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_WAIT_MILLISECONDS}")
+            try:
+                is_blocked, _, _ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            finally:
+                connection.execute(f"PRAGMA busy_timeout = {1000 * TIMEOUT_SECONDS}")
+            self._holds_erased_text = bool(is_blocked)
+            return not is_blocked
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
@@ -121,7 +168,7 @@ class SQLiteStore(SqlStore):
                 if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     connection.close()
                     raise
-                time.sleep(0.01)
+                time.sleep(_RETRY_PAUSE_SECONDS)
         return connection
 
 
