@@ -1,39 +1,39 @@
 """`Agent`: a model with a persona, memory, tools and guardrails."""
 
-from __future__ import annotations
-
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import (
+    ConfigurableFieldSpec,
+    Runnable,
+    RunnableConfig,
+    RunnableWithFallbacks,
+)
 
 from coldagent import display, flow
 from coldagent.chat_model import ChatModel
 from coldagent.config.arguments import AgentArguments
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
+from coldagent.config.settings import Settings
 from coldagent.errors import ConfigError, RequestError
 from coldagent.memory.archive import Archive
 from coldagent.memory.controls import Memory
 from coldagent.memory.preferences import Preferences, set_persona
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, Id, RequestLike, TurnOptions, UserId, persona_text
+from coldagent.response import ChatResponse, Preview
 from coldagent.streams import AsyncChatStream, ChatStream
+from coldagent.turn.approval import Answers
 from coldagent.turn.assistant import Assistant
 from coldagent.turn.delegate import DelegationTool, delegation_tool
-from coldagent.turn.with_history import TurnWithHistory
+from coldagent.turn.with_history import TurnWithHistory, caller_ids
 
 if TYPE_CHECKING:
-    from os import PathLike
-
-    from langchain_core.runnables import ConfigurableFieldSpec
     from langchain_core.tools import BaseTool
-
-    from coldagent.config.settings import Settings
-    from coldagent.response import ChatResponse, Preview
-    from coldagent.turn.approval import Answers
 
 
 class Agent(Runnable[RequestLike, AIMessage]):
@@ -92,11 +92,12 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         **options: Unpack[TurnOptions],
     ) -> ChatResponse:
         """One turn. It is stored before this returns."""
-        turn = self.runnable.turn(request, user_id, conversation, options)
-        return flow.run(turn.run(None, streaming=False))
+        turn = self.runnable.turn(request, user_id, conversation, config, options)
+        return flow.run(turn.run(streaming=False))
 
     async def achat(
         self,
@@ -104,11 +105,12 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         **options: Unpack[TurnOptions],
     ) -> ChatResponse:
         """The async form of `chat`."""
-        turn = self.runnable.turn(request, user_id, conversation, options)
-        return await flow.arun(turn.run(None, streaming=False))
+        turn = self.runnable.turn(request, user_id, conversation, config, options)
+        return await flow.arun(turn.run(streaming=False))
 
     def chat_stream(
         self,
@@ -116,10 +118,11 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         **options: Unpack[TurnOptions],
     ) -> ChatStream:
         """The reply's text as it comes. `.response` is there once it ends."""
-        return ChatStream(self.runnable.turn(request, user_id, conversation, options))
+        return ChatStream(self.runnable.turn(request, user_id, conversation, config, options))
 
     def achat_stream(
         self,
@@ -127,10 +130,11 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         **options: Unpack[TurnOptions],
     ) -> AsyncChatStream:
         """The async form of `chat_stream`."""
-        return AsyncChatStream(self.runnable.turn(request, user_id, conversation, options))
+        return AsyncChatStream(self.runnable.turn(request, user_id, conversation, config, options))
 
     def resume(
         self,
@@ -138,13 +142,16 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> ChatResponse:
         """Answer waiting calls by id, with True, False or a reason to decline, from any process.
 
         The turn goes on once all of them are answered.
         """
-        return self.chat({"resume": answers}, user_id, conversation=conversation, context=context)
+        return self.chat(
+            {"resume": answers}, user_id, conversation=conversation, config=config, context=context
+        )
 
     async def aresume(
         self,
@@ -152,11 +159,12 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> ChatResponse:
         """The async form of `resume`."""
         return await self.achat(
-            {"resume": answers}, user_id, conversation=conversation, context=context
+            {"resume": answers}, user_id, conversation=conversation, config=config, context=context
         )
 
     def resume_stream(
@@ -165,11 +173,12 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> ChatStream:
         """`resume`, with the reply as it comes."""
         return self.chat_stream(
-            {"resume": answers}, user_id, conversation=conversation, context=context
+            {"resume": answers}, user_id, conversation=conversation, config=config, context=context
         )
 
     def aresume_stream(
@@ -178,11 +187,12 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> AsyncChatStream:
         """The async form of `resume_stream`."""
         return self.achat_stream(
-            {"resume": answers}, user_id, conversation=conversation, context=context
+            {"resume": answers}, user_id, conversation=conversation, config=config, context=context
         )
 
     def _preview(
@@ -191,13 +201,17 @@ class Agent(Runnable[RequestLike, AIMessage]):
         user_id: UserId = OMITTED,
         *,
         conversation: Id | None = None,
+        config: RunnableConfig | None = None,
         **options: Unpack[TurnOptions],
     ) -> flow.Flow[Preview]:
         """What `chat` would send. It calls no chat model and writes nothing."""
-        return self.runnable.turn(request, user_id, conversation, options).preview()
+        return self.runnable.turn(request, user_id, conversation, config, options).preview()
 
-    def _system_message(self, text: str, user_id: UserId = OMITTED) -> flow.Flow[None]:
+    def _system_message(
+        self, text: str, user_id: UserId = OMITTED, *, config: RunnableConfig | None = None
+    ) -> flow.Flow[None]:
         """Set the persona; with a user, store it for that user only. "" removes it."""
+        user_id, _ = caller_ids(user_id, None, config)
         if user_id is OMITTED:
             self._assistant.persona = persona_text(text)
         else:
@@ -235,9 +249,15 @@ class Agent(Runnable[RequestLike, AIMessage]):
         """The async form of `stream`."""
         return self.runnable.astream(input, _checked(config), **kwargs)
 
+    def with_fallbacks(
+        self, fallbacks: Sequence[Runnable[RequestLike, AIMessage]], **options: Any
+    ) -> RunnableWithFallbacks[RequestLike, AIMessage]:
+        """LangChain's fallbacks. Call the result with `invoke` or `stream`, and not with `chat`."""
+        return _WithFallbacks(runnable=self, fallbacks=fallbacks, **options)
+
     def as_tool(  # type: ignore[override]
         self, *, name: str | None = None, description: str | None = None
-    ) -> BaseTool:
+    ) -> "BaseTool":
         """This agent as another's tool. It answers the same user, from its own memory."""
         return delegation_tool(self, name, description)
 
@@ -267,6 +287,18 @@ class Agent(Runnable[RequestLike, AIMessage]):
 
     def _description(self) -> dict[str, object]:
         return self._assistant.description() | self._archive.description()
+
+
+class _WithFallbacks(RunnableWithFallbacks[RequestLike, AIMessage]):
+    """The stock class would pass `chat` to the first agent, and never try the others."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.removeprefix("a") in ("chat", "chat_stream", "resume", "resume_stream"):
+            raise AttributeError(
+                f"Fallbacks do not apply to {name}. Use invoke or stream, and pass the user as "
+                "config={'configurable': {'session_id': user_id}}."
+            )
+        return super().__getattr__(name)
 
 
 def _checked(config: RunnableConfig | None) -> RunnableConfig | None:

@@ -48,11 +48,11 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
 
     def chat(self, request: RequestLike) -> ChatResponse:
         """One question and its answer. Nothing is remembered."""
-        return flow.run(self._turn(request).run(None, streaming=False))
+        return flow.run(self._turn(request).run(streaming=False))
 
     async def achat(self, request: RequestLike) -> ChatResponse:
         """The async form of `chat`."""
-        return await flow.arun(self._turn(request).run(None, streaming=False))
+        return await flow.arun(self._turn(request).run(streaming=False))
 
     def chat_stream(self, request: RequestLike) -> ChatStream:
         """The reply's text as it comes. `.response` is there once it ends."""

@@ -35,7 +35,7 @@ class ChatStream(_Ending, Iterator[str]):
 
     def __init__(self, turn: Engine) -> None:
         self._stop = Stop()
-        self._pieces = flow.stream(turn.run(None, streaming=True, stop=self._stop))
+        self._pieces = flow.stream(turn.run(streaming=True, stop=self._stop))
         self._reading = threading.RLock()
         self._read: list[str] = []
 
@@ -94,7 +94,7 @@ class AsyncChatStream(_Ending, AsyncIterator[str]):
 
     def __init__(self, turn: Engine) -> None:
         self._stop = Stop()
-        self._pieces = flow.astream(turn.run(None, streaming=True, stop=self._stop))
+        self._pieces = flow.astream(turn.run(streaming=True, stop=self._stop))
         self._reading = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopping = _Stopping(None)

@@ -37,7 +37,14 @@ class Engine:
     _opening: opening.Opening
     _dialogue: Dialogue
 
-    def __init__(self, assistant: Assistant, history: History, request: Request) -> None:
+    def __init__(
+        self,
+        assistant: Assistant,
+        history: History,
+        request: Request,
+        config: RunnableConfig | None = None,
+    ) -> None:
+        self._config = config
         self._assistant, self._history, self._request = assistant, history, request
         self._schema = parse_schema(request.schema)
         self._redactor, self._caller = history.redactor, history.caller
@@ -45,14 +52,12 @@ class Engine:
         self._replies: list[AIMessage] = []
         self._executions: list[ToolExecution] = []
 
-    def run(
-        self, config: RunnableConfig | None, *, streaming: bool, stop: Stop | None = None
-    ) -> Emitting[Output, ChatResponse]:
+    def run(self, *, streaming: bool, stop: Stop | None = None) -> Emitting[Output, ChatResponse]:
         start = partial(self._reported, streaming=streaming, stop=stop)
-        return traced(self._assistant.name, self._request.messages, config, start)
+        return traced(self._assistant.name, self._request.messages, self._config, start)
 
     def preview(self) -> Flow[Preview]:
-        dialogue = yield from self._prepare({}, writes=False)
+        dialogue = yield from self._prepare(self._config or {}, writes=False)
         budget, prompt = self._history.keeper.budget, dialogue.prompt
         messages = [message.model_copy(deep=True) for message in prompt.messages]
         return Preview(messages, budget.tokens(dialogue.material, prompt), budget.max_tokens)

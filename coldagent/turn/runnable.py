@@ -55,8 +55,8 @@ class TurnRunnable(Runnable[RequestLike, AIMessage]):
         streaming: bool,
     ) -> flow.Emitting[Output, ChatResponse]:
         history = config["configurable"]["message_history"]
-        return Engine(self.assistant, history, parse_request(request, kwargs)).run(
-            config, streaming=streaming
+        return Engine(self.assistant, history, parse_request(request, kwargs), config).run(
+            streaming=streaming
         )
 
 

@@ -4,16 +4,18 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import ConfigurableFieldSpec, RunnableConfig
+from langchain_core.runnables import ConfigurableFieldSpec, RunnableConfig, ensure_config
 from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.config import merge_configs
 from langchain_core.runnables.graph import Graph
 from langchain_core.runnables.history import RunnableWithMessageHistory
 
 from coldagent.errors import RequestError
 from coldagent.memory.history import History
-from coldagent.request import Id, RequestLike, UserId, parse_request
+from coldagent.request import OMITTED, Id, RequestLike, UserId, parse_request
 from coldagent.turn.assistant import Assistant
 from coldagent.turn.engine import Engine
+from coldagent.turn.oversight import oversight_in
 from coldagent.turn.runnable import TurnRunnable
 
 _SPECS = [
@@ -53,13 +55,15 @@ class TurnWithHistory(RunnableWithMessageHistory):
         request: RequestLike,
         user_id: UserId,
         conversation: Id | None,
+        config: RunnableConfig | None,
         options: Mapping[str, Any],
     ) -> Engine:
-        """The turn that `invoke` takes, for callers who name the user without a config."""
-        history = cast("History", self.get_session_history(user_id, conversation))
-        return Engine(
-            cast("TurnRunnable", self.bound).assistant, history, parse_request(request, options)
-        )
+        """The turn that `invoke` takes, for callers who may name the user without a config."""
+        history = self.get_session_history(*caller_ids(user_id, conversation, config))
+        if config:  # as `invoke` does, so that a turn inside a tool stays under its parent
+            config = merge_configs(ensure_config(), config)
+        assistant = cast("TurnRunnable", self.bound).assistant
+        return Engine(assistant, cast("History", history), parse_request(request, options), config)
 
     @property
     def OutputType(self) -> Any:
@@ -73,6 +77,23 @@ class TurnWithHistory(RunnableWithMessageHistory):
         history = self.get_session_history(*ids_in(config, self.needs_session))
         config.setdefault("configurable", {})["message_history"] = history
         return config
+
+
+def caller_ids(
+    user_id: UserId, conversation: Id | None, config: RunnableConfig | None
+) -> tuple[UserId, Id | None]:
+    """The user and the conversation of a `chat`. Those that it leaves out come from its config."""
+    if not isinstance(config, Mapping | None):
+        raise RequestError(f"config must be a dict, not {type(config).__name__}.")
+    if user_id is OMITTED:
+        # Inside a chain or a tool, the call is for the user of that run.
+        config = merge_configs(ensure_config(), config) if config else ensure_config()
+    if not config:
+        return user_id, conversation
+    given, parent = config.get("configurable", {}), oversight_in(config)
+    if user_id is OMITTED and not (parent and parent.is_anonymous):
+        user_id = given.get("session_id", OMITTED)
+    return user_id, given.get("conversation_id") if conversation is None else conversation
 
 
 def ids_in(config: RunnableConfig, needs_session: bool) -> tuple[Any, Any]:
