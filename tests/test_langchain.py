@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.caches import InMemoryCache
 from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
@@ -140,3 +141,12 @@ def test_a_chat_model_inside_create_agent():
         "3",
         "Three.",
     ]
+
+
+def test_a_cached_reply_carries_no_other_users_turn_id():
+    model = ScriptedChatModel(cache=InMemoryCache())
+    agent = Agent(chat_model=model, chat_memory=True)
+    ada, bob = agent.chat("hi", "ada"), agent.chat("hi", "bob")
+    assert len(model.prompts) == 1
+    assert ada.raw.response_metadata["turn_id"] == ada.turn_id != bob.turn_id
+    assert "turn_id" not in Agent(chat_model=model).chat("hi").raw.response_metadata

@@ -225,7 +225,9 @@ class Engine:
             raw = raw.model_copy(update={"usage_metadata": usage})
         if stored:
             listed = {"pending": [vars(call) for call in pending]} if pending else {}
-            raw.response_metadata = {**metadata, "turn_id": stored.id, **listed}
+            # On a copy, since a LangChain cache gives the same message to the next user.
+            ours = {**metadata, "turn_id": stored.id, **listed}
+            raw = raw.model_copy(update={"response_metadata": ours})
         model = metadata.get("model_name") or self._assistant.model.dialect.model_name
         return ChatResponse(
             message=text_of(raw),
