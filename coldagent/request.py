@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -61,13 +62,17 @@ class Caller:
 
 
 def caller_parameter(function: Any) -> str | None:
-    """The name of its parameter that is annotated `Caller`, or else is named so."""
+    """The name of its parameter that is annotated `Caller`, or else is named so and has no type."""
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
         return None
-    typed = (name for name, each in parameters.items() if "Caller" in str(each.annotation))
-    return next(typed, "caller" if "caller" in parameters else None)
+    for name, parameter in parameters.items():
+        # The annotation may be text, under `from __future__ import annotations`.
+        if re.search(r"\bCaller\b", str(parameter.annotation)):
+            return name
+    named = parameters.get("caller")
+    return "caller" if named and named.annotation in (named.empty, Any, "Any") else None
 
 
 class TurnOptions(TypedDict, total=False):

@@ -133,3 +133,30 @@ def test_a_graphs_interrupt_is_not_swallowed(respond):
 
     with pytest.raises(GraphInterrupt):
         respond(scripted([tool_call("pause"), "ok"], tools=[pause])[0], "go")
+
+
+def test_a_tool_with_a_field_named_agent_is_no_delegate():
+    class Browse(BaseTool):
+        name: str = "browse"
+        description: str = "Browse."
+        agent: str = "Firefox"
+
+        def _run(self) -> str:
+            return self.agent
+
+    agent, _ = scripted([tool_call("browse"), "Done."], tools=[Browse()], needs_approval="browse")
+    (call,) = agent.chat("Go").pending
+    assert results(agent.resume({call.id: True})) == ["Firefox"]
+
+
+def test_only_the_class_caller_stands_for_the_caller():
+    class CallerText(str):
+        pass
+
+    def check(text: CallerText):
+        return {"result": "success" if text == "hi" else "fatal"}
+
+    def check_named(caller: str):
+        return check(caller)
+
+    assert scripted(input_guardrails=[check, check_named])[0].chat("hi").message == "You said: hi"

@@ -54,8 +54,8 @@ class Toolbox:
         """None until the MCP servers have been asked."""
         return None if self._unlisted else set(self._entries)
 
-    def is_agent(self, name: str) -> bool:
-        return name in self._entries and hasattr(self._entries[name].tool, "agent")
+    def tool_named(self, name: str) -> BaseTool | None:
+        return self._entries[name].tool if name in self._entries else None
 
     def verdict(
         self,

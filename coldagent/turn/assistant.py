@@ -14,6 +14,7 @@ from coldagent.flow import Flow
 from coldagent.memory.budget import Material
 from coldagent.messages import text_of, with_text
 from coldagent.request import Caller, Request, persona_text
+from coldagent.turn.delegate import DelegationTool
 from coldagent.turn.guardrails import Guardrails, Rejection
 from coldagent.turn.handler import parse_handler
 from coldagent.turn.model_call import Model
@@ -61,8 +62,8 @@ class Assistant:
         """With its delegates', or None until every MCP server has been asked."""
         names = self.toolbox.names() if self.toolbox else set()
         for tool in self.toolbox.tools if self.toolbox else ():
-            if self.toolbox and self.toolbox.is_agent(tool.name):
-                theirs = tool.agent.runnable.bound.assistant.tool_names()  # type: ignore[attr-defined]
+            if isinstance(tool, DelegationTool):
+                theirs = tool.agent.runnable.bound.assistant.tool_names()
                 names = None if names is None or theirs is None else names | theirs
         return names
 

@@ -19,6 +19,7 @@ from coldagent.messages import capped, text_of
 from coldagent.response import ToolExecution
 from coldagent.tools.results import failure
 from coldagent.turn import approval, graph
+from coldagent.turn.delegate import DelegationTool
 from coldagent.turn.oversight import Delegation
 from coldagent.turn.state import TurnState, earlier_result
 from coldagent.turn.stop import Stop, StoppedError
@@ -126,7 +127,11 @@ class ToolRounds:
     def _run(
         self, index: int, call: Call, inner: list[BaseMessage], config: RunnableConfig
     ) -> Flow[tuple[BaseMessage, Exception | None]]:
-        delegation = Delegation(inner) if self.toolbox.is_agent(call["name"]) else None
+        delegation = (
+            Delegation(inner)
+            if isinstance(self.toolbox.tool_named(call["name"]), DelegationTool)
+            else None
+        )
         for_tool = self.oversight._replace(delegation=delegation).added_to(config, self.caller)
         try:
             outcome = yield from self.toolbox.run(call, self.caller, for_tool)
