@@ -15,6 +15,8 @@ EVERYTHING = 2**31 - 1
 MARKER_SECONDS = 3600
 MARK_BYTES = 32
 TIMEOUT_SECONDS = 5
+RETRY_SECONDS = 30
+"""How long an operation is tried again while the store answers but cannot finish it."""
 # Escaping turns "!" into "%21", so no user can be given either name.
 ANONYMOUS, SHARED = "!anonymous", "!shared"
 

@@ -7,11 +7,10 @@ generation count as gone too.
 
 import json
 import logging
-import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, wraps
-from itertools import count, islice
+from itertools import islice
 from math import ceil, inf
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import urlsplit
@@ -23,12 +22,11 @@ from coldagent.runtime import KeyedLocks, PerProcess, require
 from coldagent.stores.codec import new_id, unreadable
 from coldagent.stores.contract import EVERYTHING, TIMEOUT_SECONDS, Address, Page, Store, Write
 from coldagent.stores.memcached_chat import Chat, MissingPageError
-from coldagent.stores.memcached_items import Blob, Item, Items
+from coldagent.stores.memcached_items import Blob, Item, Items, SwapError, attempts
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CONTENTION_SECONDS = 30
 _PRUNE_EVERY = 128
 logger = logging.getLogger("coldagent")
 
@@ -84,7 +82,7 @@ class MemcachedStore(Store):
     @_remote
     def read(self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING) -> Page:
         loaded: dict[Blob, list[bytes]] = {}
-        for _ in self._attempts():
+        for _ in attempts():
             listing, item, profile, *markers = self._items.get(
                 address.directory, address.chat, address.profile, *address.markers
             )
@@ -101,7 +99,7 @@ class MemcachedStore(Store):
     def write(self, address: Address, write: Write) -> bool:
         is_listed, loaded = False, dict[Blob, list[bytes]]()
         with self._locks[address.chat]:
-            for _ in self._attempts():
+            for _ in attempts():
                 # The markers come last: an erasure that they miss also changes the chat's version.
                 listing, item, *markers = self._items.get(
                     address.directory, address.chat, *address.markers
@@ -163,6 +161,8 @@ class MemcachedStore(Store):
     def attempt(self, operation: Callable[[], T], retries: int | None = None) -> T:
         try:
             return operation()
+        except SwapError as error:
+            raise StoreError(f"{self.label} {error}") from None
         except (self._library.MemcacheError, OSError) as error:
             closed = self._library.MemcacheUnexpectedCloseError
             if retries is None:  # after a restart, every idle connection fails once
@@ -197,15 +197,6 @@ class MemcachedStore(Store):
         items = self._items.get(*(address.at(name).chat for name in names))
         chats = (Chat(self._items, item, index.generation, {}) for item in items)
         return [name for name, chat in zip(names, chats, strict=True) if chat.exists]
-
-    def _attempts(self) -> Iterator[None]:
-        deadline = time.monotonic() + _CONTENTION_SECONDS
-        yield from (None, None)
-        for failures in count(1):
-            if time.monotonic() > deadline:
-                raise StoreError(f"{self.label} is too busy with this conversation. Try again.")
-            time.sleep(random.uniform(0, 0.005 * min(failures, 10)))
-            yield
 
 
 def _read_index(item: Item) -> _Index:

@@ -60,11 +60,14 @@ class Chat:
 
     def drop_before(self, position: int, expires: int) -> bool:
         """Keep the whole turns from there on, so that the log has no gap."""
-        record_at, later = partial(self._at, 0), range(position, self.end)
-        try:
-            first = next((at for at in later if opens_turn(record_at(at))), self.end)
-        except MissingPageError as missing:
-            return self.drop_before(missing.end, expires)
+        record_at, first = partial(self._at, 0), position
+        while first < self.end:
+            try:
+                if opens_turn(record_at(first)):
+                    break
+                first += 1
+            except MissingPageError as missing:
+                first = missing.end
         return self._store(self.note, range(first, self.end), record_at, self.end, (), expires)
 
     def _at(self, ahead_to: int, position: int) -> bytes:

@@ -7,20 +7,37 @@ finds even those of a writer that was killed. An item without blobs is stored as
 
 import hashlib
 import json
+import random
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from math import ceil
 from typing import Any, NamedTuple
 
 from coldagent.errors import StoreError
 from coldagent.stores.codec import new_id, unreadable
-from coldagent.stores.contract import MARKER_SECONDS
+from coldagent.stores.contract import MARKER_SECONDS, RETRY_SECONDS
 
 PART_BYTES = 400_000
 _LONGEST_RELATIVE_EXPIRY = 30 * 86400  # Memcached reads anything above as a Unix time
 _EXPIRE_NOW = -1
 # No JSON holds these bytes. With its lines joined, 0.1.0 refuses an item that it would misread.
 _HEADED, _LINE = b"\0", b"\1"
+
+
+class SwapError(Exception):
+    """Compare-and-swap cannot succeed. The message says why, and follows the store's label."""
+
+
+def attempts() -> Iterator[None]:
+    """Paces a loop that races other writers, and raises once it has gone on too long."""
+    deadline = time.monotonic() + RETRY_SECONDS
+    yield from (None, None)
+    for failures in count(1):
+        if time.monotonic() > deadline:
+            raise SwapError("is too busy with this conversation. Try again.")
+        time.sleep(random.uniform(0, 0.005 * min(failures, 10)))
+        yield
 
 
 class Blob(NamedTuple):
@@ -61,14 +78,15 @@ class Items:
 
     def get(self, *names: str) -> list[Item]:
         """Read in this order. One whose body was evicted is empty."""
-        items = self._heads(names)
-        while large := [item for item in items if item.body and not item.value]:
+        for _ in attempts():
+            items = self._heads(names)
+            large = [item for item in items if item.body and not item.value]
             bodies = {item.name: self.load(item.name, item.body)[0] for item in large}
             lost = [item for item in large if not bodies[item.name]]
-            if self._heads([item.name for item in lost]) == lost:
-                return [item._replace(value=bodies.get(item.name, item.value)) for item in items]
-            items = self._heads(names)  # it was not evicted, but replaced
-        return items
+            # If its item has changed, a body was not evicted, but replaced.
+            if not lost or self._heads([item.name for item in lost]) == lost:
+                break
+        return [item._replace(value=bodies.get(item.name, item.value)) for item in items]
 
     def load(self, name: str, blobs: Sequence[Blob]) -> list[bytes]:
         """Each one's data, which is empty unless all of it is there."""
@@ -109,14 +127,16 @@ class Items:
 
     def erase(self, name: str) -> None:
         """Emptied, not deleted, so that a write under way cannot add the item again."""
-        while True:
+        for _ in attempts():
             try:
                 (old,) = self._heads([name])
             except StoreError:
-                return self.mark(name, b"")
+                self.mark(name, b"")
+                return
             blobs = [*old.pages, *old.body, *old.loose]
             if self._put(Item(name, version=old.version, loose=blobs), _in_an_hour()):
-                return self._delete(name, blobs)
+                self._delete(name, blobs)
+                return
 
     def mark(self, name: str, token: bytes) -> None:
         self.client.set(_key(name), token, MARKER_SECONDS)
@@ -124,6 +144,8 @@ class Items:
     def _heads(self, names: Sequence[str]) -> list[Item]:
         keys = [_key(name) for name in names]
         found = self.client.gets_many(keys)
+        if any(version == b"0" for _, version in found.values()):
+            raise SwapError("has compare-and-swap turned off. Restart it without -C.")
         return [
             _parsed(name, *found[key]) if key in found else Item(name)
             for name, key in zip(names, keys, strict=True)

@@ -1,15 +1,17 @@
 """Redis and Valkey: standalone, behind Sentinel, or as a Cluster."""
 
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from coldagent.errors import StoreError
 from coldagent.flow import Emitting, Flow
 from coldagent.stores import redis_scripts as scripts
 from coldagent.stores.codec import new_id
-from coldagent.stores.contract import EVERYTHING, Address, Page, Store, Write
+from coldagent.stores.contract import EVERYTHING, RETRY_SECONDS, Address, Page, Store, Write
 from coldagent.stores.redis_clients import Clients
 from coldagent.stores.redis_list import KEY_PREFIX, RedisList, fence_of, indexes_of, keys_of
 
@@ -67,9 +69,14 @@ class RedisStore(Store):
 
     def users(self, agent: str) -> Emitting[Address, None]:
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", f"{KEY_PREFIX}{{{agent}:") + "*"
-        scanned = None
+        scanned, deadline = None, inf
         # Again if slots have moved, perhaps to a node that was already scanned.
         while (layout := (yield from self.clients.layout())) != scanned:
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"{self.label} keeps moving hash slots, so the list of users may be "
+                    "incomplete. Try again when the resharding has finished."
+                )
             for node in layout.nodes:
                 cursor = None
                 while cursor != 0:
@@ -78,7 +85,7 @@ class RedisStore(Store):
                         key.decode(errors="replace") for key in filter(_HOLDS_DATA.match, keys)
                     )
                     yield from {Address.of_key(name.removeprefix(KEY_PREFIX)) for name in names}
-            scanned = layout
+            scanned, deadline = layout, min(deadline, time.monotonic() + RETRY_SECONDS)
 
     def disconnect(self) -> None:
         self.clients.disconnect()

@@ -19,13 +19,12 @@ from coldagent.config.urls import without_secrets
 from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, either
 from coldagent.runtime import PerLoop, PerProcess
-from coldagent.stores.contract import TIMEOUT_SECONDS
+from coldagent.stores.contract import RETRY_SECONDS, TIMEOUT_SECONDS
 from coldagent.stores.redis_scripts import Script
 
 RETRIES = 2
 MAX_ASYNC_COMMANDS = 32
 """Commands in flight per event loop. The rest queue, so a burst opens no more connections."""
-SLOT_MOVE_SECONDS = 30
 _SCAN_KEYS = 1000
 _TICKS = 10
 _AS_BYTES: dict[str, Any] = {NEVER_DECODE: True}  # even from an app's decoding client
@@ -42,7 +41,7 @@ _OPTIONS = {
 
 
 class Layout(NamedTuple):
-    """A Cluster's masters, and which has each slot. Any other server is the one node None."""
+    """A Cluster's masters, and the slots of each. Any other server is the one node None."""
 
     nodes: tuple[str | None, ...] = (None,)
     slots: object = None
@@ -72,11 +71,21 @@ class Clients(ABC):
             return (yield from self._do(_send, "EVAL", script.source, *rest))
 
     def layout(self) -> Flow[Layout]:
+        """Waits while a slot is half moved, when its keys may be on a node that is not listed."""
         if not (nodes := (yield from self._do(_nodes_manager))):
             return Layout()
-        yield from self._do(lambda client: nodes.initialize())
-        slots = {slot: owners[0].name for slot, owners in nodes.slots_cache.items() if owners}
-        return Layout(tuple(sorted(set(slots.values()))), slots)
+        began = time.monotonic()
+        while True:
+            yield from self._do(lambda client: nodes.initialize())
+            masters = sorted({owners[0].name for owners in nodes.slots_cache.values() if owners})
+            reports = []
+            for master in masters:
+                # Only a node's own line tells which slots it is giving away.
+                known = yield from self._do(_cluster_nodes, master)
+                reports += [each for each in known.values() if "myself" in each["flags"]]
+            if not any(report["migrations"] for report in reports):
+                return Layout(tuple(masters), [report["slots"] for report in reports])
+            yield from self._wait_for_slot(began)
 
     def scan(self, node: str | None, cursor: int, pattern: str) -> Flow[tuple[int, list[bytes]]]:
         def step(client: Any) -> Any:
@@ -110,12 +119,19 @@ class Clients(ABC):
                         f"{self.label} failed with {type(error).__name__}: {problem.rstrip('.')}. "
                         "Check that it is running, writable and reachable with these credentials."
                     ) from None
-            if time.monotonic() - began > SLOT_MOVE_SECONDS:
-                raise StoreError(
-                    f"{self.label} has been moving this user's hash slot for {SLOT_MOVE_SECONDS} "
-                    "seconds. If the resharding has stopped, run redis-cli --cluster fix."
-                )
-            yield from either(time.sleep, asyncio.sleep, 0.05)
+            yield from self._wait_for_slot(began)
+
+    def _wait_for_slot(self, began: float) -> Flow[None]:
+        if time.monotonic() - began > RETRY_SECONDS:
+            raise StoreError(
+                f"{self.label} has been moving a hash slot for {RETRY_SECONDS} seconds. "
+                "If the resharding has stopped, run redis-cli --cluster fix."
+            )
+        yield from either(time.sleep, asyncio.sleep, 0.05)
+
+
+def _cluster_nodes(client: Any, node: str) -> Any:
+    return client.execute_command("CLUSTER NODES", target_nodes=client.get_node(node_name=node))
 
 
 def _send(client: Any, *command: object) -> Any:
