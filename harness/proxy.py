@@ -30,6 +30,8 @@ class Proxy(Serving, socketserver.ThreadingTCPServer):
         self.port = self.server_address[1]
         self.round_trips = self.connections = self.cuts = self.bytes = 0
         self.delay = 0
+        self.accept_delay = 0
+        """Seconds before each new connection reaches the store."""
         self.cut_after = None
         """Bytes: the next request that holds them is delivered, and its reply is lost."""
 
@@ -38,6 +40,7 @@ class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
         proxy, asked, doomed = self.server, False, False
         proxy.connections += 1
+        time.sleep(proxy.accept_delay)
         with (
             socket.create_connection(("127.0.0.1", proxy.target_port)) as store,
             DefaultSelector() as selector,

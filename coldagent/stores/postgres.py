@@ -4,23 +4,26 @@ Nothing outlives a transaction, not even a prepared statement, so PgBouncer can 
 """
 
 import hashlib
+import os
 import re
 import threading
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, timeout_from_conninfo
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 from coldagent.config.urls import without_secrets
 from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, arun, either, run, threaded
 from coldagent.runtime import PerLoop, PerProcess
-from coldagent.stores.contract import TIMEOUT_SECONDS, Address
+from coldagent.stores.contract import RETRY_SECONDS, TIMEOUT_SECONDS, Address
+from coldagent.stores.postgres_schemas import has_tables
 from coldagent.stores.sql import INDEXED_CHARACTERS, Operation, SqlStore, Statement
 
 T = TypeVar("T")
@@ -73,45 +76,63 @@ WHERE indexed(owner) = indexed(:owner) AND indexed(name) = indexed(:name) FOR UP
 class _SilenceError(psycopg.OperationalError):
     """Not retried, so that it bounds the wait."""
 
-    def __init__(self) -> None:
-        super().__init__(f"no reply in {TIMEOUT_SECONDS} seconds")
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"no reply in {seconds} seconds")
 
 
-# psycopg would wait for a frozen server forever.
-class _Connection(psycopg.Connection[Any]):
+class _Timed:
+    """A connection's limit on each reply, without which a frozen server would block forever."""
+
+    info: Any
+
+    @cached_property
+    def reply_seconds(self) -> int:
+        # A pooler accepts the connection at once, and wakes the server for the first statement.
+        return max(TIMEOUT_SECONDS, timeout_from_conninfo(self.info.get_parameters()))
+
+
+class _Connection(psycopg.Connection[Any], _Timed):
+    """A sync connection that gives up on a silent server."""
+
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
-            return super().wait(gen, interval, timeout or TIMEOUT_SECONDS)
+            return super().wait(gen, interval, timeout or self.reply_seconds)
         except errors._WaitTimeout:
             self.pgconn.finish()
-            raise _SilenceError from None
+            raise _SilenceError(self.reply_seconds) from None
 
 
-class _AsyncConnection(psycopg.AsyncConnection[Any]):
+class _AsyncConnection(psycopg.AsyncConnection[Any], _Timed):
+    """An async connection that gives up on a silent server."""
+
     async def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
-            return await super().wait(gen, interval, timeout or TIMEOUT_SECONDS)
+            return await super().wait(gen, interval, timeout or self.reply_seconds)
         except errors._WaitTimeout:
             self.pgconn.finish()
-            raise _SilenceError from None
+            raise _SilenceError(self.reply_seconds) from None
 
 
 class PostgresStore(SqlStore):
+    """A store in four tables of one PostgreSQL schema."""
+
     def __init__(self, url: str) -> None:
         self.label = without_secrets(url)
         self._options: dict[str, Any] = {
-            "connect_timeout": TIMEOUT_SECONDS,
             "fallback_application_name": "coldagent",
             **self._parsed(url.partition("://")[2]),
             "client_encoding": "utf8",
             "autocommit": True,
             "prepare_threshold": None,
         }
+        # Each host gets the whole timeout before the next is tried.
+        hosts = 1 + self._options.get("host", os.environ.get("PGHOST", "")).count(",")
+        self._connect_seconds = max(TIMEOUT_SECONDS, hosts * self._options["connect_timeout"])
         pooling: dict[str, Any] = {
             "kwargs": self._options,
             "min_size": 0,
             "max_size": MAX_CONNECTIONS,
-            "timeout": TIMEOUT_SECONDS,
+            "timeout": self._connect_seconds,
             "reconnect_timeout": 1,  # or the pool would back off for minutes after an outage
         }
         self._pool = PerProcess(
@@ -127,6 +148,9 @@ class PostgresStore(SqlStore):
     def _parsed(self, rest: str) -> dict[str, Any]:
         try:
             options = conninfo_to_dict(f"postgresql://{rest}")
+            if "PGCONNECT_TIMEOUT" not in os.environ:
+                options.setdefault("connect_timeout", TIMEOUT_SECONDS)
+            options["connect_timeout"] = timeout_from_conninfo(options)
         except (psycopg.Error, ValueError):  # its message may quote the password
             options = None
         if options is None or any("@" in str(options.get(k)) for k in ("host", "port", "dbname")):
@@ -137,7 +161,7 @@ class PostgresStore(SqlStore):
         return options
 
     def run(self, start: Callable[[], Operation[T]], changes: Address | None = None) -> Flow[T]:
-        retries = RETRIES
+        retries, deadline = RETRIES, time.monotonic() + self._connect_seconds + RETRY_SECONDS
         while True:
             completed, work = self._completed, partial(_transaction, start(), changes)
             try:
@@ -146,7 +170,9 @@ class PostgresStore(SqlStore):
                 result: T = yield from either(self._pooled, self._apooled, work)
             except psycopg.Error as error:
                 if isinstance(error, PoolTimeout) and self._completed > completed:
-                    continue  # a long queue, but it moves
+                    if time.monotonic() < deadline:
+                        continue  # a long queue, but it moves
+                    raise StoreError(f"{self.label} has too many calls waiting.") from None
                 is_lost = _is_lost(error)
                 if is_lost or isinstance(error, PoolTimeout | errors.UndefinedTable):
                     self._is_ready = False
@@ -187,8 +213,8 @@ class PostgresStore(SqlStore):
     def _prepare(self) -> None:
         """Create missing tables. Not through the pool, which hides why it cannot connect."""
         lock = self._preparing.get()
-        if not lock.acquire(timeout=TIMEOUT_SECONDS):
-            raise self._failure(_SilenceError())
+        if not lock.acquire(timeout=self._connect_seconds):
+            raise self._failure(_SilenceError(self._connect_seconds))
         try:
             if not self._is_ready:
                 with _Connection.connect(**self._options) as connection:
@@ -200,14 +226,9 @@ class PostgresStore(SqlStore):
             lock.release()
 
     def _create_tables(self, connection: _Connection) -> None:
-        # Read from the catalog: a lookup by name may be cached from before the lock was granted.
-        present = (
-            "SELECT DISTINCT relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
-            "WHERE relname = ANY(%s) AND nspname = ANY(current_schemas(false))"
-        )
         connection.execute(_BEGIN.text)
         connection.execute("SELECT pg_advisory_xact_lock(%s)", [_lock_number("tables")])
-        if connection.execute(present, [_TABLES]).rowcount == len(_TABLES):
+        if has_tables(connection, _TABLES, self.label):
             return
         try:
             connection.execute(_spelled(_SCHEMA))
@@ -215,7 +236,7 @@ class PostgresStore(SqlStore):
             role = connection.info.user.replace('"', '""')
             raise StoreError(
                 f"{self.label} lacks coldagent's tables, and this role may not create them. Run "
-                f"this as one that may, in a schema on this role's search_path:{_spelled(_SCHEMA)}"
+                f"this as one that may, in this role's first schema:{_spelled(_SCHEMA)}"
                 f'GRANT SELECT, INSERT, UPDATE, DELETE ON {", ".join(_TABLES)} TO "{role}";'
             ) from None
 
