@@ -6,6 +6,7 @@ import pytest
 
 from coldagent import RequestError
 from coldagent.testing import ScriptedChatModel, tool_call
+from tests.support import stock
 from tests.support.helpers import list_facts, scripted, sent, stored
 
 
@@ -104,3 +105,25 @@ def test_a_forgotten_member_leaves_the_summary(make):
     agent.chat("fact8", "bob")
     assert "fact2" not in sent(agent, "next", "bob")
     assert "fact7" in sent(agent, "next", "bob")
+
+
+class Histories:
+    def __init__(self, name):
+        self.name = name
+
+    def get(self, session):
+        return stock.FileChatMessageHistory(f"{self.name}-{session}.json")
+
+
+@pytest.mark.parametrize("is_same_store", [True, False])
+def test_a_custom_stores_clear_reaches_other_agents_on_that_store_only(is_same_store):
+    def reply(prompt):
+        other.memory.clear("ada")
+        return "Noted."
+
+    own = Histories("own")
+    theirs = own if is_same_store else Histories("theirs")
+    other, _ = scripted(memory={"persistent_store": theirs.get})
+    agent, _ = scripted(reply, memory={"persistent_store": own.get})
+    agent.chat("My address", "ada")
+    assert stored(agent, "ada") == ([] if is_same_store else ["My address", "Noted."])

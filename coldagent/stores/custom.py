@@ -5,6 +5,7 @@ re-adding could lose a conversation, and operations that need more than those th
 """
 
 import json
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from langchain_core.messages import BaseMessage, ChatMessage, messages_from_dict
 
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, resolved, threaded
-from coldagent.runtime import KeyedLocks
+from coldagent.runtime import Guard, KeyedLocks
 from coldagent.stores.contract import EVERYTHING, Address, Page, Store, Write, span
 from coldagent.stores.in_process import Markers
 
@@ -20,22 +21,35 @@ _OPAQUE_ROLE = "coldagent"
 """A message with this role holds a whole record as its text: a sealed message, or a note."""
 
 
+class _Shared:
+    """What the agents that are given the same function have in common within a process."""
+
+    def __init__(self) -> None:
+        self.markers = Markers()
+        # By default add_messages adds one at a time, which would let threads mix their turns.
+        self.locks = KeyedLocks()
+
+
+_by_factory = weakref.WeakValueDictionary[object, _Shared]()
+_guard = Guard()
+
+
 class CustomStore(Store):
+    """A store on the chat message histories that an app's function returns."""
+
     label = "the custom store"
     can_trim = False
 
     def __init__(self, factory: Callable[[str], Any], *, summarizes: bool) -> None:
         self._factory = factory
         self._summarizes = summarizes
-        # By default add_messages adds one at a time, which would let threads mix their turns.
-        self._locks = KeyedLocks()
         self._async_only = False
-        self._markers = Markers()
+        self._shared = _shared_by(factory)
 
     def read(
         self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING
     ) -> Flow[Page]:
-        markers = self._markers.of(address)
+        markers = self._shared.markers.of(address)
         messages = yield from self._read(_session_id(address))
         notes = (yield from self._read(_note_id(address))) if self._summarizes and messages else []
         part = span(0, len(messages), limit, since, before, lambda at: _to_record(messages[at]))
@@ -61,7 +75,7 @@ class CustomStore(Store):
         return True
 
     def clear(self, address: Address) -> Flow[None]:
-        self._markers.set(address.cleared)
+        self._shared.markers.set(address.cleared)
         for session in _session_id(address), _note_id(address):
             yield from self._clear(session)
 
@@ -102,7 +116,7 @@ class CustomStore(Store):
         async_only: bool = False,
     ) -> Flow[Any]:
         def locked() -> Any:
-            with self._locks[session]:
+            with self._shared.locks[session]:
                 return blocking(self._factory(session))
 
         try:
@@ -114,6 +128,12 @@ class CustomStore(Store):
                 f"The custom store failed with {type(error).__name__}. Check that persistent_store "
                 "returns a working BaseChatMessageHistory; this error's cause has the details."
             ) from error
+
+
+def _shared_by(factory: Callable[[str], Any]) -> _Shared:
+    # A bound method is a new object each time that it is looked up.
+    identity = id(getattr(factory, "__self__", factory)), getattr(factory, "__name__", None)
+    return _guard.run(_by_factory.setdefault, identity, _Shared())
 
 
 def _unsupported(action: str) -> StoreError:
