@@ -7,6 +7,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage
 
 from coldagent.testing import ScriptedChatModel
@@ -18,6 +19,7 @@ from tests.support.helpers import (
     sent,
     stored,
 )
+from tests.support.provider import Reply
 from tests.support.stock import FileChatMessageHistory
 
 
@@ -159,3 +161,57 @@ def test_a_long_question_drops_only_what_it_must_until_the_summary_is_made():
     assert agent.preview("word " * 60).tokens > 380
     agent.chat("word " * 60)
     assert len(set(re.findall(r"fact\d+", sent(agent, "next")))) == 25
+
+
+REFUSALS = [
+    AIMessage("", response_metadata={"finish_reason": "content_filter"}),
+    "I am sorry, but I cannot help with that.",
+    "Dieser Inhalt verstößt gegen unsere Richtlinien.",
+    "",
+    ModelInvalidRequestError("flagged"),
+]
+
+
+def facts_in(agent):
+    return {int(number) for number in re.findall(r"fact(\d+)", sent(agent, "next"))}
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+@pytest.mark.parametrize(("window", "bad"), [(2, 0), (2, 5), (12, 0), (12, 2), (12, 7)])
+def test_a_turn_that_is_always_refused_is_passed_over(refusal, window, bad, caplog):
+    def summarize(prompt):
+        return refusal if "poison" in prompt[-1].text else list_facts(prompt) or "Monday"
+
+    summary = {"chat_model": (model := ScriptedChatModel(summarize))}
+    agent, _ = scripted(lambda _: "ok", memory={"max_messages": window, "summarize": summary})
+    paying_turns = 0
+    for number in range(40):
+        before = len(model.prompts)
+        agent.chat("poison" if number == bad else f"fact{number}")
+        paying_turns += any("poison" in prompt[-1].text for prompt in model.prompts[before:])
+    assert paying_turns <= 2
+    assert facts_in(agent) == set(range(40)) - {bad}
+    assert len(stored(agent)) <= 2 * window
+    assert caplog.text.count("passes over a turn") == 1
+
+
+@pytest.mark.parametrize("failure", [*REFUSALS, OSError("down"), RuntimeError("odd")])
+def test_a_model_that_takes_no_turn_costs_none(failure):
+    model = ScriptedChatModel(lambda prompt: failure if is_down else list_facts(prompt))
+    agent, _ = scripted(memory={"max_messages": 4, "summarize": {"chat_model": model}})
+    for number in range(15):
+        is_down = number < 12
+        agent.chat(f"fact{number}")
+    assert facts_in(agent) == set(range(15))
+    assert len(model.prompts) <= 2 * 15
+
+
+@pytest.mark.parametrize(("status", "kept"), [(400, "fact1"), (429, None), (503, None)])
+def test_only_a_status_that_refuses_the_text_passes_over_a_turn(provider, status, kept):
+    failure = Reply(status=status, error={"error": {"message": "No."}})
+    provider.script(failure, "Monday", failure, "fact1")
+    summary = {"chat_model": provider.config(max_retries=0)}
+    agent, _ = scripted(memory={"max_messages": 4, "summarize": summary})
+    for number in range(3):
+        agent.chat(f"fact{number}")
+    assert agent.memory.export()["conversations"][0]["summary"] == kept
