@@ -169,3 +169,22 @@ def test_every_user_is_copied_sealed_and_restored(bot):
     Path("ada.json").write_text(ada)
     assert coldagent("memory", "restore", *sealed, "ada.json")[0] == 0
     assert coldagent("memory", "export", *sealed, "--user", "ada")[1] == ada
+
+
+def test_copy_covers_a_delegates_users_and_exact_carries_a_forget(bot):
+    Path("team.py").write_text(
+        "from tests.support.helpers import scripted\n"
+        "old, new = (scripted(name='clerk', memory={'persistent_store': f'sqlite:///{n}.db'})[0]"
+        " for n in 'ab')"
+    )
+    for name in "old", "new":
+        memory = {"persistent_store": f"sqlite:///{name}.db"}
+        config = bot | {"tools": [f"team.{name}"], "chat_memory": memory}
+        Path(f"{name}.yaml").write_text(yaml.safe_dump(config))
+    run_python("import team; team.old.chat('tulip', 'ada')")
+    copy = "memory", "copy", "--config", "old.yaml", "--to-config", "new.yaml"
+    assert coldagent(*copy) == (0, "Copied 1 user(s).\n", "")
+    assert coldagent("memory", "users", "--config", "new.yaml")[1] == "ada\n"
+    coldagent("memory", "forget", "--config", "old.yaml", "--user", "ada")
+    assert coldagent(*copy, "--exact")[0] == 0
+    assert coldagent("memory", "users", "--config", "new.yaml") == (0, "", "")

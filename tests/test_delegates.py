@@ -83,3 +83,26 @@ def test_approve_tool(ask):
 def test_usage(respond):
     outer, *_ = chain()
     assert respond(outer, "Pay", "ada").usage.output_tokens == 3  # one word from each
+
+
+@pytest.mark.parametrize("per_user", [None, False])
+def test_a_user_whose_only_data_is_a_delegates_is_listed_and_resealed(sqlite_url, per_user):
+    def sealed_with(*keys):
+        memory = {"persistent_store": sqlite_url, "encryption_key": list(keys)}
+        return chain(False, memory | {"per_user": per_user})
+
+    sealed_with(KEY)[2].chat("my secret", "ada")
+    outer = sealed_with(OTHER_KEY, KEY)[0]
+    assert list(outer.memory.users()) == ["ada"]
+    outer.memory.rekey("ada")
+    assert stored(sealed_with(OTHER_KEY)[2], "ada")[0] == "my secret"
+
+
+def test_rekey_reaches_anonymous_turns_in_a_shared_delegate(sqlite_url):
+    def sealed_with(*keys):
+        memory = {"persistent_store": sqlite_url, "encryption_key": list(keys)}
+        return chain(memory, memory | {"per_user": False})
+
+    sealed_with(KEY)[0].chat("my secret")
+    sealed_with(OTHER_KEY, KEY)[0].memory.rekey()
+    assert stored(sealed_with(OTHER_KEY)[2])[0] == "my secret"

@@ -21,9 +21,9 @@ _MAX_FAILURES = 20
 _some_users = click.option("--user", "users", metavar="ID", multiple=True, help="Only these.")
 
 
-@command("users")
+@command("users", with_delegates=True)
 def list_users(agent: Agent) -> None:
-    """The id of each user who has data."""
+    """The id of each user who has data, here or in a delegate."""
     for user in agent.memory.users():
         click.echo(printable(user))
 
@@ -49,14 +49,20 @@ def rekey(agent: Agent, users: tuple[str, ...], from_plain: bool) -> None:
 @_some_users
 @click.option("--to-config", metavar="FILE", help="The agent to copy to; by default, the same.")
 @click.option("--to-store", metavar="NAME|URL", help="The store to copy to.")
-def copy(agent: Agent, users: tuple[str, ...], to_config: str | None, to_store: str | None) -> None:
-    """Copy every user to another store or agent. It is safe to repeat, and removes nothing."""
+@click.option("--exact", is_flag=True, help="Also remove there whatever is not here.")
+def copy(
+    agent: Agent, users: tuple[str, ...], to_config: str | None, to_store: str | None, exact: bool
+) -> None:
+    """Copy every user to another store or agent. It is safe to repeat."""
     if not to_config and not to_store:
         raise click.UsageError("Say where to, with --to-config or --to-store.")
     config = to_config or click.get_current_context().params["config"]
     with open_agent(config, to_store, memory_only=True, with_delegates=True, creates=True) as to:
+        everyone = _everyone(agent, users)
+        if exact and not users:  # those who have been forgotten since an earlier copy
+            everyone = list(dict.fromkeys([*everyone, *to.memory.users()]))
         _for_each(
-            "Copied", _everyone(agent, users), lambda u: to.memory.restore(agent.memory.export(u))
+            "Copied", everyone, lambda u: to.memory.restore(agent.memory.export(u), exact=exact)
         )
 
 

@@ -9,7 +9,7 @@ from coldagent import flow
 from coldagent.errors import ConfigError, RequestError
 from coldagent.flow import Emitting, Flow, async_form, sync_form
 from coldagent.memory.archive import Archive
-from coldagent.memory.exports import Export
+from coldagent.memory.exports import Export, ExportedConversation
 from coldagent.memory.preferences import checked_preferences
 from coldagent.memory.profile import Profile
 from coldagent.request import OMITTED, UserId, persona_text
@@ -27,7 +27,7 @@ class Administration:
         return not self._archive.keys.per_user
 
     def users(self) -> Iterator[str]:
-        """The id of each user who has data, as they are found."""
+        """The id of each user who has data, here or in a delegate, as they are found."""
         return flow.stream(self._users())
 
     def ausers(self) -> AsyncIterator[str]:
@@ -35,28 +35,33 @@ class Administration:
         return flow.astream(self._users())
 
     def _users(self) -> Emitting[str, None]:
-        seen, is_shared = {ANONYMOUS, SHARED, ""}, self._archive.keys.per_user is False
+        seen = {ANONYMOUS, SHARED, ""}
+        for archive in self._archives():
+            yield from _users_of(archive, seen)
 
-        def first_time(address: Address) -> str | None:
-            user = address.member if is_shared else address.user
-            is_new = user not in seen
-            seen.add(user)
-            return unescape(user) if is_new else None
+    def _archives(self) -> Iterator[Archive]:
+        """This agent's, and those of its delegates at any depth."""
+        yield self._archive
+        for delegate in self._delegates.values():
+            yield from delegate._archives()
 
-        yield from flow.mapped(self._archive.store.users(self._archive.agent), first_time)
+    def _restore(
+        self, export: Mapping[str, Any] | PathLike[str], *, exact: bool = False
+    ) -> Flow[None]:
+        """Load an `export`, or a JSON file of one. What is stored already stays.
 
-    def _restore(self, export: Mapping[str, Any] | PathLike[str]) -> Flow[None]:
-        """Load an `export`, or a JSON file of one. What is stored already stays."""
+        With `exact`, the user's data that the export lacks is removed.
+        """
         if isinstance(export, str | PathLike):
             try:
                 export = Path(export).read_text("utf-8-sig")  # type: ignore[assignment]
             except (OSError, ValueError) as error:
                 cause = getattr(error, "strerror", None) or "It is not UTF-8"
                 raise RequestError(f"The export's file cannot be read: {cause}.") from None
-        for write in self._restorations(Export.read(export)):
+        for write in self._restorations(Export.read(export), exact):
             yield from write
 
-    def _restorations(self, export: Export) -> list[Flow[None]]:
+    def _restorations(self, export: Export, exact: bool) -> list[Flow[None]]:
         """Everything is checked before any of these runs."""
         archive, user = self._archive, OMITTED if export.user_id is None else export.user_id
         if unknown := min(export.delegates.keys() - self._delegates.keys(), default=None):
@@ -64,25 +69,38 @@ class Administration:
         if not archive.store.can_trim:
             raise ConfigError("restore: a custom store cannot hold all of an export.")
         # Oldest first, so that they are listed in the same order.
-        writes = [c.restore(archive.history(user, c.name)) for c in reversed(export.conversations)]
+        writes = [
+            c.restore(archive.history(user, c.name), exact) for c in reversed(export.conversations)
+        ]
+        if exact:
+            writes.append(self._remove_others(user, {c.name for c in export.conversations}))
         persona = archive.redactor.text(persona_text(export.system_message or "")) or None
         preferences = archive.redactor.value(checked_preferences(export.preferences))
 
         def filled(now: Profile) -> Profile:
+            if exact:
+                return Profile(persona, preferences)
             return Profile(now.persona or persona, {**preferences, **now.preferences})
 
-        if persona or preferences:
+        if persona or preferences or exact:
             writes.append(archive.history(user).log.change_profile(filled))
         for name, theirs in export.delegates.items():
-            writes += self._delegates[name]._restorations(theirs)
+            writes += self._delegates[name]._restorations(theirs, exact)
         return writes
+
+    def _remove_others(self, user_id: UserId, kept: set[str | None]) -> Flow[None]:
+        log = self._archive.history(user_id).log
+        for name in map(unescape, (yield from log.store.conversations(log.address))):
+            if name not in kept:
+                empty = ExportedConversation(name=name, summary=None, messages=[])
+                yield from empty.restore(self._archive.history(user_id, name), exact=True)
 
     def _rekey(self, user_id: UserId = OMITTED, *, from_plain: bool = False) -> Flow[None]:
         """Seal all of the user's data with the first key, while their turns go on.
 
         `from_plain` also seals what is not encrypted yet, and so trusts it.
         """
-        if not self._archive.keys.encryption_key:
+        if not any(archive.keys.encryption_key for archive in self._archives()):
             raise ConfigError("rekey: set encryption_key to the new key, followed by the old ones.")
         yield from self._reseal(user_id, from_plain)
 
@@ -94,8 +112,11 @@ class Administration:
             for name in (yield from log.store.conversations(log.address)):
                 yield from log.at(name).reseal()
             yield from log.change_profile(lambda profile: profile)
-        for delegate in self._delegates_of(user_id).values():
-            yield from delegate._reseal(user_id, from_plain)
+        for delegate in self._delegates.values():
+            if user_id not in (OMITTED, None):
+                yield from delegate._reseal(user_id, from_plain)
+            elif delegate.has_anonymous_data:
+                yield from delegate._reseal(OMITTED, from_plain)
 
     def _delegates_of(self, user_id: UserId) -> dict[str, Self]:
         """Those that could have answered this caller."""
@@ -108,3 +129,24 @@ class Administration:
 
     restore, arestore = sync_form(_restore), async_form(_restore)
     rekey, arekey = sync_form(_rekey), async_form(_rekey)
+
+
+def _users_of(archive: Archive, seen: set[str]) -> Emitting[str, None]:
+    is_shared = archive.keys.per_user is False
+
+    def first_time(user: str) -> str | None:
+        is_new = user not in seen
+        seen.add(user)
+        return unescape(user) if is_new else None
+
+    def owner(address: Address) -> str | None:
+        return first_time(address.member if is_shared else address.user)
+
+    yield from flow.mapped(archive.store.users(archive.agent), owner)
+    if is_shared:
+        # Only the turns say who took part. They may not be sealed yet, before `from_plain`.
+        log = archive.history(OMITTED).log.trusting(True)
+        for name in (yield from log.store.conversations(log.address)):
+            for turn in (yield from log.at(name).whole()).turns:
+                if user := first_time(turn.member):
+                    yield user

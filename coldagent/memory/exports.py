@@ -1,7 +1,7 @@
 """A user's data as JSON, and back."""
 
 import hashlib
-from collections import Counter
+from collections import defaultdict
 from dataclasses import asdict, replace
 from itertools import accumulate, pairwise
 from typing import Annotated, Any, Literal, Self
@@ -24,9 +24,11 @@ from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
 from coldagent.memory.log import Tail
+from coldagent.memory.merging import Copy, is_further_on, merged_summaries, merged_turns
 from coldagent.memory.note import Note, Summary
+from coldagent.memory.redaction import Redactor
 from coldagent.memory.retention import Retention
-from coldagent.memory.turns import Status, Turn, index_of, placed, split_turns
+from coldagent.memory.turns import Status, Turn, placed, split_turns
 from coldagent.messages import sendable
 from coldagent.request import check_size
 from coldagent.response import Usage
@@ -131,38 +133,36 @@ class ExportedConversation(_Form):
                 raise ValueError("a turn does not begin with the user's message")
         return self
 
-    def restore(self, history: History) -> Flow[None]:
-        """Add what the conversation lacks. What it has is newer, and stays as it is."""
-        log, redactor = history.log, history.redactor
-        turns = [
-            replace(
-                t,
-                messages=list(map(redactor.message, t.messages)),
-                metadata=redactor.value(t.metadata),
-            )
-            for t in self._turns(history.member)
-        ]
+    def restore(self, history: History, exact: bool) -> Flow[None]:
+        """Add the turns that the store lacks, and bring unfinished ones up to date.
+
+        With `exact`, also remove what the export lacks.
+        """
+        log = history.log
+        turns = [_redacted(turn, history.redactor) for turn in self._turns(history.member)]
 
         def plan(now: Tail) -> Write | None:
-            missing = self._missing(turns, now.turns)
-            if not missing and (now.length or any(now.note)):
+            exported = _with_stored_ids(turns, now.turns) if self.turns is None else turns
+            kept = _unless_exported(now, exported, history.member) if exact else now
+            merged = merged_turns(kept.turns, exported, was_trimmed=kept.first > 0 and not exact)
+            unchanged = set(map(id, now.turns))
+            changed = [at for at, turn in enumerate(merged) if id(turn) not in unchanged]
+            adds_title = self.title and not now.note.title
+            if not (changed or exact or adds_title) and (now.length or any(now.note)):
                 return None
-            merged = missing + now.turns
-            if all(turn.created_at for turn in merged) and now.turns:
-                merged.sort(key=lambda turn: turn.created_at)  # type: ignore[arg-type, return-value]
             merged = placed(merged, now.first)
-            note, records = self._note(history, now, merged), log.encoded(merged)
-            own = (
-                records[merged[index_of(missing[-1].id, merged)].end - now.first - 1]
-                if missing
-                else b""
-            )
-            ttl = history.keeper.keys.ttl or (note.retention and note.retention.ttl)
+            note, records = self._note(history, kept, exported, merged), log.encoded(merged)
             return Write(
-                now.cursor, records, log.encoded_note(note), 0, now.first, ttl, mark_of(own)
+                now.cursor,
+                records,
+                log.encoded_note(note) if merged or note.summaries or note.title else b"",
+                at=now.first,
+                ttl=history.keeper.keys.ttl or (note.retention and note.retention.ttl),
+                own=mark_of(records[merged[changed[-1]].end - now.first - 1]) if changed else b"",
+                erases=exact,
             )
 
-        if turns or self.summary or self.title:
+        if turns or self.summary or self.title or exact:
             yield from log.change((yield from log.whole()), plan, log.whole)
 
     def _turns(self, member: str) -> list[Turn]:
@@ -186,32 +186,24 @@ class ExportedConversation(_Form):
             for turn, (start, end) in zip(self.turns, edges, strict=True)
         ]
 
-    def _missing(self, turns: list[Turn], stored: list[Turn]) -> list[Turn]:
-        def key(turn: Turn) -> str:
-            return _content(turn.messages) if self.turns is None else turn.id
-
-        have, missing = Counter(map(key, stored)), []
-        for turn in turns:
-            if have[key(turn)]:
-                have[key(turn)] -= 1
-            else:
-                missing.append(turn)
-        return missing
-
-    def _note(self, history: History, now: Tail, turns: list[Turn]) -> Note:
-        text, ends = history.redactor.text, {turn.id: turn.end for turn in turns}
+    def _note(self, history: History, now: Tail, exported: list[Turn], turns: list[Turn]) -> Note:
+        text = history.redactor.text
         given = self.summaries or [_Summary(text=each) for each in filter(None, [self.summary])]
-        summaries = [Summary(text(s.text), s.through, 0, s.by) for s in given] or now.note.summaries
+        summaries = merged_summaries(
+            Copy(now.turns, now.note.summaries),
+            Copy(exported, [Summary(text(s.text), s.through, 0, s.by) for s in given]),
+            turns,
+        )
         length = sum(len(turn.messages) for turn in turns)
         retention = Retention(**dict(self.retention)) if self.retention else Retention(length)
-        if now.length:  # together they may be longer than either allows
+        if now.turns:  # together they may be longer than either allows
             kept = max(length, retention.messages, now.retention.messages)
             retention = Retention(
                 kept, max(retention.tokens, now.retention.tokens), now.retention.ttl
             )
         return Note(
             retention.counting(turns, None, now.first) if turns else retention,
-            tuple(each._replace(end=ends.get(each.through, 0)) for each in summaries),
+            tuple(summaries),
             now.note.revision + 1,
             now.note.title or text(self.title or ""),
             text(self.opening or "") or now.note.opening,
@@ -234,6 +226,45 @@ class Export(_Form):
             return cls.model_validate(given)
         except ValidationError as invalid:
             raise RequestError(f"{describe(invalid, 'export')} Nothing was restored.") from None
+
+
+def _redacted(turn: Turn, redactor: Redactor) -> Turn:
+    """A waiting call's arguments stay as they are, since it is to run with them."""
+    request = turn.request
+    if request:
+        request = request | {
+            key: redactor.value(request[key]) for key in ("instructions", "persona")
+        }
+    messages = [redactor.message(message) for message in turn.messages]
+    return replace(turn, messages=messages, metadata=redactor.value(turn.metadata), request=request)
+
+
+def _with_stored_ids(turns: list[Turn], stored: list[Turn]) -> list[Turn]:
+    """The first release's exports have no ids, so only their text tells which turns are stored."""
+    ids = defaultdict[str, list[str]](list)
+    for turn in reversed(stored):
+        ids[_content(turn.messages)].append(turn.id)
+    matched = []
+    for turn in turns:
+        same = ids[_content(turn.messages)]
+        matched.append(replace(turn, id=same.pop()) if same else turn)
+    return matched
+
+
+def _unless_exported(now: Tail, exported: list[Turn], member: str) -> Tail:
+    """What an exact restore keeps: other users' turns, and those that have got further."""
+    theirs, turns, erases = {turn.id: turn for turn in exported}, [], False
+    for turn in now.turns:
+        if member and turn.member != member:
+            turns.append(turn)
+        elif turn.id not in theirs:
+            erases = True
+        elif is_further_on(turn, theirs[turn.id]):
+            turns.append(turn)
+    if not member:
+        return now._replace(turns=turns, note=Note(revision=now.note.revision))
+    summaries = tuple(s for s in now.note.summaries if not (erases and member in s.members))
+    return now._replace(turns=turns, note=now.note._replace(summaries=summaries))
 
 
 def _content(messages: list[BaseMessage]) -> str:
