@@ -159,7 +159,7 @@ class ExportedConversation(_Form):
                 at=now.first,
                 ttl=history.keeper.keys.ttl or (note.retention and note.retention.ttl),
                 own=mark_of(records[merged[changed[-1]].end - now.first - 1]) if changed else b"",
-                erases=exact,
+                erases=bool(now.length),  # such as the arguments of a call that waited
             )
 
         if turns or self.summary or self.title or exact:
