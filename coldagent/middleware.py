@@ -6,6 +6,7 @@ ids in the graph's state. History goes into the model's request only, never into
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NotRequired, Self, TypedDict, cast
@@ -22,14 +23,15 @@ from coldagent.config.sections import AgentKeys, MemoryKeys
 from coldagent.config.settings import Settings
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
+from coldagent.memory.addition import StaleError
 from coldagent.memory.archive import Archive
-from coldagent.memory.budget import Material, Prompt
+from coldagent.memory.budget import Material, Prompt, WindowEdge
 from coldagent.memory.controls import Memory
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Keeper
 from coldagent.memory.preferences import Preferences
-from coldagent.memory.turns import Status, index_of
 from coldagent.messages import (
+    M,
     blocks_of,
     calls_of,
     sendable,
@@ -43,9 +45,11 @@ from coldagent.providers.resolve import resolve_model
 from coldagent.request import parse_request
 from coldagent.response import Usage
 from coldagent.runtime import missing
-from coldagent.turn import closing, graph, opening
+from coldagent.turn import graph, opening
 from coldagent.turn.dialogue import until_taken
-from coldagent.turn.state import TurnState
+from coldagent.turn.recorder import Recorder
+from coldagent.turn.state import tool_steps
+from coldagent.turn.stored_form import StoredForm
 from coldagent.turn.tracing import unstreamed
 from coldagent.turn.with_history import ids_in
 
@@ -81,8 +85,8 @@ class _FirstCall:
     Not a dataclass, whose fields (and so the store's URL) tracers and servers would serialise.
     """
 
-    def __init__(self, keeper: Keeper, oldest_turn: str, next_room: int) -> None:
-        self.keeper, self.oldest, self.next_room = keeper, oldest_turn, next_room
+    def __init__(self, keeper: Keeper, edge: WindowEdge) -> None:
+        self.keeper, self.edge = keeper, edge
 
 
 class _State(AgentState[Any]):
@@ -199,7 +203,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         start = yield from opening.for_question(history, request, history.redactor, {}, writes=True)
         turn, used = start.turn, start.turn.usage
         usage = used.input_tokens, used.cached_tokens, used.output_tokens
-        return start, {**run, "turn": (turn.id, len(turn.messages) - 1, usage)}
+        return start, {**run, "turn": (turn.id, len(start.state.steps), usage)}
 
     def _ask(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Flow[Any]:
         state, model = cast("_State", request.state), unwrapped(request.model)
@@ -216,8 +220,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         if _digest([m.content for m in prompt.messages[:length]]) != digest:
             steps[:], unsigned = map(without_signed_reasoning, steps), len(steps)
             prompt = keeper.budget.prompt(material)
-        oldest = "".join(turn.id for turn in start.past.turns[prompt.window.start :][:1])
-        call = state.get("coldagent_call") or _FirstCall(keeper, oldest, prompt.next_room)
+        call = state.get("coldagent_call") or _FirstCall(keeper, prompt.edge)
         # No hook hears of a failed run, so what its tools did is stored before it can fail.
         if (done := _steps(state["messages"], run)) and done[-1].type == "tool":
             yield from _store(history, start, run, call, done, None)
@@ -260,20 +263,18 @@ def _store(
     now, past = start.past.cursor, start.past.turns
     if now.was_erased_since(now._replace(markers=tuple(map(bytes.fromhex, run["markers"])))):
         return
-    said, taken = ([answer[0]], answer[1]) if answer else ([], 0)
-    kept = [*TurnState([], steps[: len(steps) - taken]).tool_steps, *said]
+    said, taken = (sendable(_bare(answer[0])), answer[1]) if answer else (None, 0)
+    kept = tool_steps(steps[: len(steps) - taken])
     if not (said or any(step.type == "tool" for step in kept)):
         return
-    status: Status = "complete" if answer else "interrupted"
-    messages = [*start.turn.messages, *(sendable(_bare(step)) for step in kept)]
-    turn = replace(start.turn, messages=messages, status=status)
-    prompt = history.keeper.budget.prompt(Material(turns=() if call else past))
-    if call:
-        at = max(0, index_of(call.oldest, past)) if call.oldest else len(past)
-        prompt = prompt._replace(window=prompt.window._replace(start=at), next_room=call.next_room)
+    state = replace(start.state, steps=[*start.state.steps, *(sendable(_bare(s)) for s in kept)])
+    start = replace(start, state=state)
+    edge = call.edge if call else history.keeper.budget.prompt(Material(turns=past)).edge
     replies = [step for step in steps if isinstance(step, AIMessage)]
-    store = partial(closing.store, history, start.addition, turn, history.redactor, prompt, replies)
-    yield from unstreamed(ensure_config(), store)
+    recorder = Recorder(history, start, StoredForm(start, history.redactor), edge, replies)
+    finish = partial(recorder.finish, said, "complete" if said else "interrupted")
+    with suppress(StaleError):  # another run has continued the turn
+        yield from unstreamed(ensure_config(), finish)
 
 
 def _answer(steps: list[BaseMessage], structured: object) -> tuple[AIMessage, int] | None:
@@ -302,7 +303,7 @@ def _material(request: ModelRequest[Any], start: opening.Opening, run: _Run) -> 
         [sendable(m) for m in (*added, messages[at]) if m.type != "system"],
         persona="\n\n".join(filter(None, (*system, start.request.instructions))),
         schemas=[each for each in (tools, *(spec.json_schema for spec in specs)) if each],
-        steps=[*start.turn.messages[1:], *map(sendable, messages[at + 1 :])],
+        steps=[*start.state.steps, *map(sendable, messages[at + 1 :])],
     )
 
 
@@ -329,7 +330,7 @@ def _steps(messages: Sequence[BaseMessage], run: _Run) -> list[BaseMessage]:
     return list(messages[_question_at(messages, run) + 1 :])
 
 
-def _bare(message: BaseMessage) -> BaseMessage:
+def _bare(message: M) -> M:
     """Without the graph's id, or a tool's artifact, which may be any object."""
     artifact = {"artifact": None} if message.type == "tool" else {}
     return message.model_copy(update={"id": None, **artifact})

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
 
@@ -10,6 +10,8 @@ from coldagent import display
 
 if TYPE_CHECKING:
     from langchain_core.documents import Document
+
+CallState = Literal["waiting", "approved", "declined", "started", "done", "failed"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,19 @@ class PendingCall:
 
     def _repr_html_(self) -> str:
         return display.waiting_html(self.id, self.name, self.arguments)
+
+
+@dataclass(frozen=True)
+class TurnCall:
+    """An entry of `turn.calls`: a tool call, and how far it has got."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(repr=False)
+    result: str | None = field(repr=False)
+    """What it returned, why it failed, or the user's reason to decline. Otherwise None."""
+    state: CallState
+    """"waiting", "approved", "declined", "started" (no outcome is recorded), "done" or "failed"."""
 
 
 @dataclass(frozen=True)

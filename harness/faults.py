@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import resource
 import signal
 import sqlite3
@@ -21,6 +22,7 @@ from harness import servers
 from harness.proxy import Proxy
 
 HANG_SECONDS = 40
+_USER = re.compile(r"\b(?:ada|bob|cy|parent|user\d+)\b")
 
 
 class Forgetful(ScriptedChatModel):
@@ -36,7 +38,8 @@ def note(text: str) -> str:
 def _reply(prompt):
     question = next(m.text for m in reversed(prompt) if m.type == "human")
     user = question.split()[0]
-    assert all(user in m.text.split() for m in prompt if m.text), "another user's text was sent"
+    named = {name for message in prompt for name in _USER.findall(message.text)}
+    assert named == {user}, "another user's text was sent"
     return f"re: {question}" if prompt[-1].type == "tool" else tool_call("note", text=question)
 
 
@@ -49,17 +52,17 @@ def keeping_agent(url):
 
 
 def audit(agent, users, acknowledged):
-    """Fails on half a turn or one in the wrong place. Counts the turns stored and those lost."""
+    """Fails on a broken turn or one in the wrong place. Counts the turns stored and those lost."""
     found = Counter()
     for user in users:
-        texts = [str(message.text) for message in agent.memory.history(user).messages]
-        for at in range(0, len(texts), 4):
-            question = texts[at]
-            assert texts[at : at + 4] == [question, "", question, f"re: {question}"], (
-                "a broken turn"
-            )
+        for turn in agent.memory.turns(user):
+            texts = [str(message.text) for message in turn.messages]
+            question, (call,) = texts[0], turn.calls
             assert question.split()[0] == user, "a turn in another user's conversation"
-            found[question] += 1
+            assert call.arguments == {"text": question}, "a turn with another's call"
+            if turn.status == "complete":
+                assert texts == [question, "", question, f"re: {question}"], "a broken turn"
+                found[question] += 1
     assert max(found.values(), default=1) == 1, "a turn was stored twice"
     return {"stored": len(found), "lost": len(set(acknowledged) - found.keys())}
 

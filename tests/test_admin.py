@@ -145,11 +145,18 @@ def test_users_lists_each_of_this_agents_users_once(store_url, name):
     )
 
 
-def test_a_restore_keeps_what_a_waiting_turn_needs_to_go_on():
-    source, target = agent_on(), agent_on(redact=True)
-    (call,) = source.chat("Add", "ada").pending
-    exported = source.memory.export("ada")
-    request = exported["conversations"][0]["turns"][0]["request"]
-    request |= {"arguments": {call.id: {"to": "ada@example.com"}}, "replaces": ["a" * 16]}
-    target.memory.restore(exported)
-    assert target.memory.export("ada")["conversations"][0]["turns"][0]["request"] == request
+def test_a_call_restored_under_redaction_runs_with_its_real_arguments():
+    mailed = []
+
+    def mail(to: str) -> str:
+        mailed.append(to)
+        return "Sent."
+
+    keys = {"tools": [mail], "needs_approval": "mail"}
+    source, _ = scripted([tool_call("mail", to="ada@example.com")], **keys)
+    target, _ = scripted(["Done."], memory={"redact": True}, **keys)
+    (call,) = source.chat("Mail her", "ada").pending
+    target.memory.restore(source.memory.export("ada"))
+    target.resume({call.id: True}, "ada")
+    assert mailed == ["ada@example.com"]
+    assert "ada@example.com" not in str(target.memory.export("ada"))

@@ -184,11 +184,12 @@ def test_an_agent_inside_a_tools_own_code_cannot_pause_and_is_refused(shop):
     assert shop.refunds == []
 
 
-def test_with_redaction_what_is_shown_is_what_runs(build, shop):
+def test_with_redaction_the_real_arguments_run_and_are_kept_only_while_they_wait(build, shop):
     agent = build(tool_call("refund", amount=1, to="a@b.example"), redact=True)
     (call,) = agent.chat("Refund", "ada").pending
-    agent.resume({call.id: True}, "ada")
-    assert shop.refunds == [(1, call.arguments["to"])] == [(1, "[email]")]
+    build(redact=True).resume({call.id: True}, "ada")
+    assert shop.refunds == [(1, call.arguments["to"])] == [(1, "a@b.example")]
+    assert "a@b.example" not in json.dumps(agent.memory.export("ada"))
 
 
 def test_the_schema_and_the_turn_to_replace_wait_too(shop):

@@ -43,7 +43,7 @@ def evict(server, word):
 def test_recall_goes_on_and_a_turn_moves_only_the_ends(server):
     with (
         Proxy(server.port) as proxy,
-        on(f"memcached://127.0.0.1:{proxy.port}", recall=True) as agent,
+        on(f"memcached://127.0.0.1:{proxy.port}", recall=True, keep_messages=1000) as agent,
     ):
         for number in range(560):
             before = proxy.bytes

@@ -68,7 +68,7 @@ def test_everything_is_encrypted_and_needs_its_key(at_rest):
     with fill(url, "ada", "tulip", encryption_key=KEY) as agent:
         assert "sealed" in everything()
         assert "tulip" not in everything()
-        assert json.dumps(agent.memory.export("ada")).count("tulip") == 11
+        assert json.dumps(agent.memory.export("ada")).count("tulip") == 10
         agent.preview("warms the cache", "ada")
         for memory, cause in (
             ({}, "no encryption_key"),

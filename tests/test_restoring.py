@@ -51,7 +51,7 @@ def test_a_second_copy_brings_the_newer_summary(store_url, name, copied):
     assert (summary_of(new), facts_in(new)) == (summary_of(old), set(range(40)))
 
 
-@pytest.mark.parametrize("split", [20, 28, 35])
+@pytest.mark.parametrize("split", [2, 14, 20, 28, 35])
 def test_two_pasts_that_began_apart_keep_the_facts_of_both(split):
     old, new = summarising("old"), summarising("new")
     tell(old, range(split)), tell(new, range(split, 40))

@@ -121,7 +121,7 @@ class Log:
         if stated := keys.get("keep_messages"):
             self.keep, self.tokens = math.inf if stated == "all" else stated, max_tokens
         else:
-            self.keep = max(self.keep, 1000 if keys.get("recall") else max_messages)
+            self.keep = max(self.keep, math.inf if keys.get("recall") else max_messages)
             self.tokens = max(self.tokens, max_tokens)
         turn.counts_at_most = (
             max(2, (max_messages or self.keep) // 2) if 0 < self.keep < math.inf else math.inf

@@ -60,7 +60,7 @@ def test_annotations_merge_and_none_is_lost(build):
     assert (turns[0].metadata, len(turns)) == (dict.fromkeys(["kept", *"abcd"], 1), 5)
 
 
-def test_titles_outlast_the_window_and_follow_an_edit(build):
+def test_a_default_title_follows_the_first_turn_that_is_kept(build):
     agent = build(keep_messages=2, max_messages=2)
     first = agent.chat("  A first\nquestion" + "!" * 99, "ada", conversation="a").turn_id
     assert agent.memory.recent("ada")[0].title == "A first question" + "!" * 44
@@ -69,7 +69,8 @@ def test_titles_outlast_the_window_and_follow_an_edit(build):
     agent.chat("Other", "ada")
     agent.memory.set_title("Mine", "ada")
     newest, oldest = agent.memory.recent("ada")
-    assert [(c.name, c.title) for c in (newest, oldest)] == [(None, "Mine"), ("a", "Edited")]
+    assert [(c.name, c.title) for c in (newest, oldest)] == [(None, "Mine"), ("a", "Later")]
+    assert "Edited" not in str(agent.memory.export("ada"))
     assert newest.updated_at > oldest.updated_at
     assert agent.memory.recent("ada", limit=1) == [newest]
     agent.memory.set_title("", "ada")

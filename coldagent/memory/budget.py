@@ -65,6 +65,14 @@ class Prompt(NamedTuple):
     """How many of `messages` the next turn's prompt will start with."""
     sources: list[Document]
     window: Window
+    edge: WindowEdge
+
+
+class WindowEdge(NamedTuple):
+    """What a turn's write needs to know of its prompt, to settle where the next window begins."""
+
+    oldest_turn: str | None
+    """The id of the window's oldest turn, if it has any."""
     next_room: int
     """What the next prompt is likely to leave for history."""
 
@@ -149,7 +157,8 @@ class Budget:
             talk[0] = with_preface(talk[0], summary)
         messages = system + talk + steps
         stable = len(messages) - (len(steps) + 1 if notes else 0)
-        return Prompt(messages, stable, sources, window, next_room)
+        oldest = material.turns[window.start].id if window.start < len(material.turns) else None
+        return Prompt(messages, stable, sources, window, WindowEdge(oldest, next_room))
 
     def smaller(self, material: Material, refused: Prompt, too_long: bool) -> Iterator[Prompt]:
         """Ever less of a prompt that the provider refused."""
@@ -176,10 +185,13 @@ class Budget:
         """Whether no older turn could get into a window."""
         return self._newest(turns, self.limit, 0)[1].sizes[-1] >= self.limit
 
-    def next_start(self, turns: Sequence[Turn], prompt: Prompt) -> int:
+    def next_start(self, turns: Sequence[Turn], edge: WindowEdge) -> int:
         """With `evict_to`: where the next window begins, now that `turns` end with a new one."""
-        start = self._resumed(turns[:-1]) if self.summary_tokens else prompt.window.start
-        window = self._select(turns, prompt.next_room, start, self._cut_size(prompt.next_room))
+        if self.summary_tokens:
+            start = self.resumed_at(turns[:-1])
+        else:
+            start = max(0, index_of(edge.oldest_turn, turns)) if edge.oldest_turn else 0
+        window = self._select(turns, edge.next_room, start, self._cut_size(edge.next_room))
         return min(window.start, len(turns) - 1)
 
     def summary_batches(self, turns: Sequence[Turn]) -> Iterator[list[str]]:
@@ -269,9 +281,9 @@ class Budget:
     def _window(self, turns: Sequence[Turn], room: int, next_room: int) -> Window:
         # With a summary, the deep cut waits for the write, which folds in what it evicts.
         cut_to = None if self.summary_tokens else self._cut_size(next_room)
-        return self._select(turns, room, self._resumed(turns), cut_to)
+        return self._select(turns, room, self.resumed_at(turns), cut_to)
 
-    def _resumed(self, turns: Sequence[Turn]) -> int:
+    def resumed_at(self, turns: Sequence[Turn]) -> int:
         """Where the window began when the last turn was stored, on whichever node."""
         if self.evict_to and turns and (oldest := turns[-1].window_from):
             return max(0, index_of(oldest, turns))

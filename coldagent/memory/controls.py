@@ -10,7 +10,6 @@ from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
 from coldagent.memory import transcript
 from coldagent.memory.admin import Administration
-from coldagent.memory.calls import pending_in
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
 from coldagent.memory.note import Note
@@ -117,7 +116,8 @@ class Memory(Administration):
     ) -> Flow[list[PendingCall]]:
         """The calls that wait for this user's approval."""
         history = self._archive.history(user_id, conversation)
-        return deepcopy(pending_in(history.latest((yield from history.load()))))
+        turns = history.own_turns((yield from history.load()))
+        return deepcopy([call for turn in turns for call in turn.pending])
 
     def _export(self, user_id: UserId = OMITTED) -> Flow[dict[str, Any]]:
         """Everything that is kept about the user, ready for `json.dumps`."""

@@ -22,13 +22,17 @@ from coldagent.config.keys import describe
 from coldagent.config.sections import TEN_YEARS
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
+from coldagent.memory.calls import Call, with_calls
+from coldagent.memory.fingerprints import fingerprint
 from coldagent.memory.history import History
+from coldagent.memory.holds import holds_for_waiting
 from coldagent.memory.log import Tail
 from coldagent.memory.merging import Copy, is_further_on, merged_summaries, merged_turns
 from coldagent.memory.note import Note, Summary
 from coldagent.memory.redaction import Redactor
 from coldagent.memory.retention import Retention
 from coldagent.memory.turns import Status, Turn, placed, split_turns
+from coldagent.memory.writing import change
 from coldagent.messages import sendable
 from coldagent.request import check_size
 from coldagent.response import Usage
@@ -46,6 +50,7 @@ def exported_form(turns: list[Turn], note: Note, retention: Retention) -> dict[s
     return {
         "title": note.title or None,
         "opening": note.opening or None,
+        "origin": note.origin or None,
         "summary": note.summary.text if note.summary else None,
         "summaries": summaries,
         "retention": {key: getattr(retention, key) for key in ("messages", "tokens", "ttl")},
@@ -55,7 +60,12 @@ def exported_form(turns: list[Turn], note: Note, retention: Retention) -> dict[s
 
 
 def _turn_form(turn: Turn) -> dict[str, Any]:
-    rare = {"by": turn.member, "window_from": turn.window_from, "request": turn.request}
+    rare: dict[str, Any] = {
+        "by": turn.member,
+        "window_from": turn.window_from,
+        "request": turn.request,
+    }
+    rare |= {"fingerprint": turn.fingerprint, "duration": turn.duration}
     return {
         "id": turn.id,
         "created_at": turn.created_at and turn.created_at.isoformat(),
@@ -84,8 +94,8 @@ class _Request(_Form):
     persona: str | None
     reply_schema: Any = Field(alias="schema")
     replace: str | None = None
-    arguments: dict[str, Any] = {}
-    replaces: list[str] = []
+    inherited: int = Field(default=0, ge=0)
+    regenerates: bool = False
 
 
 class _Turn(_Form):
@@ -98,6 +108,26 @@ class _Turn(_Form):
     by: str = ""
     window_from: str | None = None
     request: _Request | None = None
+    fingerprint: str = ""
+    duration: float = 0
+
+    def with_messages(self, messages: list[BaseMessage], member: str) -> Turn:
+        return Turn(
+            id=self.id,
+            messages=messages,
+            status=self.status,
+            created_at=self.created_at,
+            metadata=self.metadata,
+            usage=self.usage,
+            member=self.by or member,
+            window_from=self.window_from,
+            request=self.request.model_dump(by_alias=True, exclude_unset=True)
+            if self.request
+            else None,
+            fingerprint=self.fingerprint,
+            duration=self.duration,
+            version=new_id(),
+        )
 
 
 class _Summary(_Form):
@@ -120,6 +150,7 @@ class ExportedConversation(_Form):
     turns: list[_Turn] | None = None
     title: str | None = None
     opening: str | None = None
+    origin: str | None = None
     summaries: list[_Summary] = []
     retention: _Retention | None = None
 
@@ -163,7 +194,7 @@ class ExportedConversation(_Form):
             )
 
         if turns or self.summary or self.title or exact:
-            yield from log.change((yield from log.whole()), plan, log.whole)
+            yield from change(log, (yield from log.whole()), plan, log.whole)
 
     def _turns(self, member: str) -> list[Turn]:
         if self.turns is None:
@@ -175,14 +206,7 @@ class ExportedConversation(_Form):
             return turns
         edges = pairwise(accumulate((turn.length for turn in self.turns), initial=0))
         return [
-            Turn(
-                *(turn.id, self.messages[start:end], turn.status, turn.created_at, turn.metadata),
-                *(turn.usage, turn.by or member, turn.window_from),
-                turn.request.model_dump(by_alias=True, exclude_unset=True)
-                if turn.request
-                else None,
-                new_id(),
-            )
+            turn.with_messages(self.messages[start:end], member)
             for turn, (start, end) in zip(self.turns, edges, strict=True)
         ]
 
@@ -190,8 +214,12 @@ class ExportedConversation(_Form):
         text = history.redactor.text
         given = self.summaries or [_Summary(text=each) for each in filter(None, [self.summary])]
         summaries = merged_summaries(
-            Copy(now.turns, now.note.summaries),
-            Copy(exported, [Summary(text(s.text), s.through, 0, s.by) for s in given]),
+            Copy(now.turns, now.note.summaries, now.note.origin),
+            Copy(
+                exported,
+                [Summary(text(s.text), s.through, 0, s.by) for s in given],
+                self.origin or "",
+            ),
             turns,
         )
         length = sum(len(turn.messages) for turn in turns)
@@ -202,11 +230,13 @@ class ExportedConversation(_Form):
                 kept, max(retention.tokens, now.retention.tokens), now.retention.ttl
             )
         return Note(
-            retention.counting(turns, None, now.first) if turns else retention,
-            tuple(summaries),
-            now.note.revision + 1,
-            now.note.title or text(self.title or ""),
-            text(self.opening or "") or now.note.opening,
+            retention=retention.counting(turns, None, now.first) if turns else retention,
+            summaries=tuple(summaries),
+            revision=now.note.revision + 1,
+            title=now.note.title or text(self.title or ""),
+            opening=text(self.opening or "") or now.note.opening,
+            holds=holds_for_waiting(turns),
+            origin=now.note.origin or self.origin or "",
         )
 
 
@@ -235,7 +265,15 @@ def _redacted(turn: Turn, redactor: Redactor) -> Turn:
         request = request | {
             key: redactor.value(request[key]) for key in ("instructions", "persona")
         }
-    messages = [redactor.message(message) for message in turn.messages]
+
+    def redacted(call: Call) -> Call:
+        if call.is_open and not call.fingerprint:
+            call = replace(
+                call, fingerprint=fingerprint(call.arguments, redactor.value(call.arguments))
+            )
+        return replace(call, delegate_steps=tuple(map(redactor.message, call.delegate_steps)))
+
+    messages = [redactor.message(message) for message in with_calls(turn.messages, redacted)]
     return replace(turn, messages=messages, metadata=redactor.value(turn.metadata), request=request)
 
 

@@ -10,8 +10,9 @@ from langchain_core.messages import BaseMessage
 from coldagent import display
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
+from coldagent.memory.addition import Addition
 from coldagent.memory.budget import Material
-from coldagent.memory.keeper import Addition, Keeper
+from coldagent.memory.keeper import Keeper, Stored
 from coldagent.memory.log import Log, Tail
 from coldagent.memory.redaction import Redactor
 from coldagent.memory.turns import Turn, new_turn_id, split_turns
@@ -33,7 +34,7 @@ class History(BaseChatMessageHistory):
     def load(self, before: str | None = None) -> Flow[Tail]:
         return self.keeper.read(self.log, before)
 
-    def save(self, addition: Addition) -> Flow[str | None]:
+    def save(self, addition: Addition) -> Flow[Stored | None]:
         return self.keeper.add(self.log, addition)
 
     def turns_from(
@@ -45,9 +46,9 @@ class History(BaseChatMessageHistory):
             position += len(group)
         return turns
 
-    def latest(self, tail: Tail) -> Turn | None:
-        """The caller's own latest turn."""
-        return next((turn for turn in reversed(tail.turns) if turn.member == self.member), None)
+    def own_turns(self, tail: Tail) -> list[Turn]:
+        """The caller's, which in a shared conversation are not all of them."""
+        return [turn for turn in tail.turns if turn.member == self.member]
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -99,6 +100,7 @@ class History(BaseChatMessageHistory):
     def _add(self, given: Sequence[BaseMessage], at: datetime | None) -> Flow[None]:
         if not (at is None or (isinstance(at, datetime) and 1970 < at.year < 9999)):
             raise RequestError("at must be a datetime after 1970.")
+        is_dated = at is not None
         at = at and at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC)
         messages = as_messages(given)
         if left_out := sum(message.type == "system" for message in messages):
@@ -116,7 +118,9 @@ class History(BaseChatMessageHistory):
         if turns := self.turns_from(messages, tail.cursor.end, at):
             summary = tail.note.summary.text if tail.note.summary else ""
             prompt = self.keeper.budget.prompt(Material(turns=tail.turns, summary=summary))
-            addition, _ = yield from self.keeper.with_cut(Addition(tail, turns), prompt, {}, None)
+            # LangChain's own runnable adds each new turn through this method, one at a time.
+            addition = Addition(tail, turns, is_import=is_dated or len(turns) > 1)
+            addition, _ = yield from self.keeper.with_cut(self.log, addition, prompt.edge, {}, None)
             yield from self.save(addition)
 
 

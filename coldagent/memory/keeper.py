@@ -3,23 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 
 from coldagent.config.sections import MemoryKeys
-from coldagent.errors import RequestError
 from coldagent.flow import Flow
-from coldagent.memory.budget import Budget, Material, Prompt
+from coldagent.memory.addition import Addition, Layout
+from coldagent.memory.budget import Budget, Material, Prompt, WindowEdge
+from coldagent.memory.calls import all_calls
+from coldagent.memory.holds import holds_after, live
 from coldagent.memory.log import Log, Tail
 from coldagent.memory.measures import Tokens
 from coldagent.memory.note import Note, Summary
 from coldagent.memory.retention import Retention
 from coldagent.memory.summary import Summarizer
-from coldagent.memory.turns import Turn, extended, index_of, new_turn_id, placed
+from coldagent.memory.turns import Turn, extended, index_of, placed
+from coldagent.memory.writing import change
 from coldagent.messages import text_of
-from coldagent.stores.contract import Write, mark_of, unescape
+from coldagent.stores.contract import EVERYTHING, Write, mark_of, unescape
 
 if TYPE_CHECKING:
     from coldagent.memory.recall.finder import Finder
@@ -30,44 +33,12 @@ _SPARE_RECORDS = 10
 _TYPICAL_MESSAGE_TOKENS = 24
 
 
-class StaleError(RequestError):
-    """A turn that was to be replaced has changed meanwhile."""
+class Stored(NamedTuple):
+    """What a write left in the store."""
 
-
-@dataclass(frozen=True)
-class Addition:
-    """Turns to store, and what they were made from."""
-
-    basis: Tail
-    turns: Sequence[Turn]
-    continues: Turn | None = None
-    """The interrupted turn with whose messages the last of `turns` begins."""
-    replaces: Sequence[Turn] = ()
-    """These must still be there, and go."""
-    summaries: Sequence[Summary] = ()
-
-    def gone_from(self, tail: Tail) -> list[Turn]:
-        wanted = {turn.version for turn in (*self.replaces, self.continues) if turn}
-        gone = [turn for turn in tail.turns if turn.version in wanted] if wanted else []
-        if self.replaces and self.replaces[0].version not in {turn.version for turn in gone}:
-            raise StaleError("The turn to replace was changed or removed meanwhile.")
-        return gone
-
-    def after(self, tail: Tail, can_cut: bool = True) -> tuple[list[Turn], list[Turn]]:
-        """The tail's turns that stay where they are, and those to write after them."""
-        turns, old, gone = list(self.turns), self.continues, self.gone_from(tail)
-        if not (can_cut or self.replaces):
-            if old and gone and gone[0] is tail.turns[-1]:
-                rest = turns[-1].messages[len(old.messages) :]
-                return tail.turns, placed([replace(turns[-1], messages=rest)], tail.cursor.end)
-            gone = []
-        if not gone:
-            if old:  # another call has continued it, and has its id
-                turns[-1] = replace(turns[-1], id=new_turn_id(tail.cursor.end))
-            return tail.turns, placed(turns, tail.cursor.end)
-        at, versions = index_of(gone[0].id, tail.turns), {turn.version for turn in gone}
-        later = [turn for turn in tail.turns[at:] if turn.version not in versions]
-        return tail.turns[:at], placed([*turns, *later], gone[0].start)
+    turn: Turn
+    tail: Tail
+    """Before any trimming. If it lacks another writer's turn, a write based on it is refused."""
 
 
 @dataclass(frozen=True)
@@ -98,51 +69,80 @@ class Keeper:
     def read(self, log: Log, before: str | None = None) -> Flow[Tail]:
         """Enough for the next turn, or for one in place of the turn `before`."""
 
-        def reaches(tail: Tail) -> bool:
-            at = index_of(before or "", tail.turns)
+        def suffices(tail: Tail) -> bool:
+            own = (hold for hold in live(tail.note.holds) if hold.member == log.address.member)
+            if any(index_of(hold.turn_id, tail.turns) < 0 for hold in own):
+                return False
+            if not before:
+                return self._covers(tail)
+            at = index_of(before, tail.turns)
             return at >= 0 and self._covers(tail.before(at))
 
-        return log.tail(self._first_read, reaches if before else self._covers)
+        return log.tail(self._first_read, suffices)
+
+    def missing_summaries(
+        self, past: Tail, batches: int, config: RunnableConfig
+    ) -> Flow[tuple[list[Summary], list[AIMessage]] | None]:
+        """Summarise turns that are in neither the summary nor the window. None if there are none.
+
+        An edit or an undo leaves such turns when it goes back to an earlier summary.
+        """
+        if not (self.summarizer and past.note.fell_back):
+            return None
+        summary = past.note.summary
+        if not (missing := _after(summary, past.turns, self.budget.resumed_at(past.turns))):
+            return None
+        return (yield from self.summarizer.fold(summary, missing, config, batches))
 
     def with_cut(
-        self, addition: Addition, prompt: Prompt, config: RunnableConfig, batches: int | None
+        self,
+        log: Log,
+        addition: Addition,
+        edge: WindowEdge,
+        config: RunnableConfig,
+        batches: int | None,
     ) -> Flow[tuple[Addition, list[AIMessage]]]:
         """Settle where the next window begins, and summarise what comes before it."""
         if not self.budget.evict_to:
             return addition, []
-        tail, summaries, replies = addition.basis, list[Summary](), list[AIMessage]()
-        older, new = addition.after(tail)
-        turns = extended(older, new)
-        start = self.budget.next_start(turns, prompt)
-        if self.summarizer:
-            old = _cut_at(tail, new[0].start).summary
-            evicted = turns[index_of(old.through, turns) + 1 if old else 0 : start]
-            summaries, replies = yield from self.summarizer.fold(old, evicted, config, batches)
-        new = [*addition.turns[:-1], replace(addition.turns[-1], window_from=turns[start].id)]
-        return replace(addition, turns=new, summaries=summaries), replies
+        summaries, replies = list(addition.summaries), list[AIMessage]()
+        layout = addition.laid_out(addition.basis, log.store.can_trim)
+        turns = extended(layout.unchanged, layout.written)
+        start = self.budget.next_start(turns, edge)
+        if self.summarizer and batches != 0:
+            stored = _cut_at(addition.basis, layout.written[0].start).summary
+            old = summaries[-1] if summaries else stored
+            evicted = _after(old, turns, start)
+            new, replies = yield from self.summarizer.fold(old, evicted, config, batches)
+            summaries += new
+        last = replace(addition.turns[-1], window_from=turns[start].id)
+        return replace(addition, turns=[*addition.turns[:-1], last], summaries=summaries), replies
 
-    def add(self, log: Log, addition: Addition) -> Flow[str | None]:
-        """The id of the last turn, or None if the conversation was erased meanwhile."""
-        tail, written = addition.basis, list[Turn]()
+    def add(self, log: Log, addition: Addition) -> Flow[Stored | None]:
+        """None if the conversation was erased meanwhile."""
+        basis, stored = addition.basis, None
         oldest = next(filter(None, (*addition.replaces, addition.continues)), None)
+
+        def reaches_oldest(tail: Tail) -> bool:
+            at = index_of(oldest.id, tail.turns) if oldest else -1
+            return at > 0 and self._covers(tail.before(at) if addition.replaces else tail)
 
         def reread() -> Flow[Tail]:
             if not oldest:
                 return self.read(log)
             # Later turns are written again, so their metadata must not come from the cache.
-            return log.fresh(self._first_read, lambda t: t.start < oldest.start and self._covers(t))
+            return log.fresh(self._first_read, reaches_oldest)
 
         def plan(now: Tail) -> Write | None:
-            if now.cursor.was_erased_since(tail.cursor):
+            nonlocal stored
+            if now.cursor.was_erased_since(basis.cursor):
                 return None
-            older, written[:] = addition.after(now, log.store.can_trim)
-            return self._adding(log, addition, now, older, written)
+            write, stored = self._adding(log, addition, now)
+            return write
 
-        moves_others = oldest and len(addition.after(tail)[1]) > len(addition.turns)
-        stored = yield from log.change(
-            (yield from reread()) if moves_others else tail, plan, reread
-        )
-        return written[len(addition.turns) - 1].id if stored else None
+        is_last = not oldest or index_of(oldest.id, basis.turns) == len(basis.turns) - 1
+        now = basis if is_last else (yield from reread())
+        return stored if (yield from change(log, now, plan, reread)) else None
 
     def undo(self, log: Log) -> Flow[Turn | None]:
         def read() -> Flow[Tail]:
@@ -157,7 +157,7 @@ class Keeper:
             return log.fresh(_SPARE_RECORDS, lambda now: now.start <= tail.turns[-1].start)
 
         if (tail := (yield from read())).turns:
-            yield from log.change(tail, plan, reread)
+            yield from change(log, tail, plan, reread)
         return tail.turns[-1] if tail.turns else None
 
     def remove_member(self, log: Log) -> Flow[None]:
@@ -173,7 +173,7 @@ class Keeper:
             )
 
         member = log.address.member
-        yield from log.change((yield from log.whole()), plan, log.whole)
+        yield from change(log, (yield from log.whole()), plan, log.whole)
 
     @property
     def _first_read(self) -> int:
@@ -190,43 +190,58 @@ class Keeper:
         retention = tail.retention.stated_by(self.keys, tail.length)
         return retention.oldest_in_tokens(turns, Tokens(self.budget.counter)) > 0
 
-    def _adding(
-        self, log: Log, addition: Addition, now: Tail, older: list[Turn], new: list[Turn]
-    ) -> Write:
-        at, then, turns, keep_from = new[0].start, addition.basis.note, extended(older, new), 0
-        note = _cut_at(now, at, moves_turns=len(new) > len(addition.turns))
-        if addition.summaries and (now.note.summary, now.note.revision) == (
-            then.summary,
-            then.revision,
-        ):
-            last = addition.summaries[-1]
-            if (index := index_of(last.through, turns)) >= 0 and turns[index].end == last.end:
-                note = note._replace(summaries=(*note.summaries, *addition.summaries))
+    def _adding(self, log: Log, addition: Addition, now: Tail) -> tuple[Write, Stored]:
+        layout = addition.laid_out(now, log.store.can_trim)
+        turns, start = extended(layout.unchanged, layout.written), layout.written[0].start
+        note, keep_from = _cut_at(now, start, layout.moves_turns), 0
+        note = _with_summaries(note, addition, now, turns)
         if log.store.can_trim:
-            retention = now.retention.stated_by(self.keys, now.length)
-            retention = self._counting(retention, turns[-len(new) :], now)
-            keep_from = retention.keep_from(turns, Tokens(self.budget.counter))
-            # In a shared conversation it would outlast its author's `forget`.
-            is_titled = note.opening or turns[0].start or self.keys.per_user is False
-            opening = note.opening if is_titled else opening_of(turns)
-            note = note._replace(retention=retention, opening=opening)
+            note, keep_from = self._retained(note, addition, layout, now, turns)
         if self.summarizer:
             summaries, keep_from = _fallbacks(note.summaries, keep_from)
             note = note._replace(summaries=summaries if log.store.can_trim else summaries[-1:])
-        records = log.encoded(new)
+        if log.store.can_trim:
+            note = note._replace(opening=self._default_title(note, turns, keep_from))
+        records, at = log.encoded(layout.written, layout.skip), start + layout.skip
         # Another writer's turn must not land within this one, or under this summary.
-        is_alone = new[0].messages[0].type != "human" or at < now.cursor.end
+        is_alone = layout.written[0].messages[0].type != "human" or start < now.cursor.end
         is_alone |= bool(note.summary and note.summary.end > now.cursor.end)
-        own = records[new[len(addition.turns) - 1].end - at - 1]
-        return Write(
-            now.cursor,
-            records,
-            None if note == now.note else log.encoded_note(note),
-            keep_from,
-            at if is_alone else None,
-            self.keys.ttl or now.retention.ttl,
-            mark_of(own),
+        write = Write(
+            seen=now.cursor,
+            records=records,
+            note=None if note == now.note else log.encoded_note(note),
+            keep_from=keep_from,
+            at=at if is_alone else None,
+            ttl=self.keys.ttl or now.retention.ttl,
+            own=mark_of(records[layout.turn.end - at - 1]),
+            erases=bool(addition.replaces) or any(map(_has_real_arguments, layout.removed)),
         )
+        cursor = now.cursor._replace(
+            end=at + len(records),
+            newest=mark_of(records[-1]),
+            note=now.cursor.note if write.note is None else mark_of(write.note),
+        )
+        return write, Stored(layout.turn, Tail(turns, note, now.profile, cursor, now.first))
+
+    def _retained(
+        self, note: Note, addition: Addition, layout: Layout, now: Tail, turns: list[Turn]
+    ) -> tuple[Note, int]:
+        """The note with its retention and holds, and the position to keep from."""
+        retention = now.retention.stated_by(self.keys, now.length)
+        retention = self._counting(retention, turns[-len(layout.written) :], now)
+        keep_from = retention.keep_from(turns, Tokens(self.budget.counter)) if addition.trims else 0
+        if addition.is_import and keep_from > now.first and not self.keys.keep_messages:
+            retention, keep_from = retention._replace(messages=EVERYTHING), 0
+        holds = holds_after(now, layout, addition.will_replace, self.keys.per_user is False)
+        keep_from = min([keep_from, *(hold.keep_from for hold in holds)])
+        origin = note.origin if now.cursor.end else turns[0].id
+        return note._replace(retention=retention, holds=holds, origin=origin), keep_from
+
+    def _default_title(self, note: Note, turns: list[Turn], keep_from: int) -> str:
+        """It must not outlast its turn, nor its author's `forget` in a shared conversation."""
+        if keep_from or note.title or self.keys.per_user is False:
+            return ""
+        return note.opening or ("" if turns[0].start else opening_of(turns))
 
     def _removing(self, log: Log, now: Tail, gone: list[Turn]) -> Write:
         at = gone[0].start if gone else now.cursor.end
@@ -235,10 +250,19 @@ class Keeper:
         kept = placed([turn for turn in later if turn.id not in ids], at)
         bulky = tuple(each for each in now.retention.bulky if each[0] < at)
         retention = self._counting(now.retention._replace(bulky=bulky), kept, now)
-        note = _cut_at(now, at, moves_turns=bool(kept))._replace(retention=retention)
+        holds = tuple(
+            hold._replace(keep_from=min(hold.keep_from, at))
+            for hold in now.note.holds
+            if hold.turn_id not in ids
+        )
+        note = _cut_at(now, at, moves_turns=bool(kept))._replace(retention=retention, holds=holds)
         is_empty = at == now.first and not (kept or note.summaries or note.title)
         return Write(
-            now.cursor, log.encoded(kept), b"" if is_empty else log.encoded_note(note), at=at
+            now.cursor,
+            log.encoded(kept),
+            b"" if is_empty else log.encoded_note(note),
+            at=at,
+            erases=True,
         )
 
     def _counting(self, retention: Retention, new: list[Turn], now: Tail) -> Retention:
@@ -253,14 +277,39 @@ def opening_of(turns: Sequence[Turn]) -> str:
     return text[:OPENING_CHARACTERS]
 
 
+def _after(summary: Summary | None, turns: list[Turn], end: int) -> list[Turn]:
+    """Those of `turns[:end]` that the summary does not cover."""
+    return turns[index_of(summary.through, turns) + 1 if summary else 0 : end]
+
+
+def _with_summaries(note: Note, addition: Addition, now: Tail, turns: list[Turn]) -> Note:
+    """New summaries are dropped if another writer has changed what they were made from."""
+    then = addition.basis.note
+    if not addition.summaries or (now.note.summary, now.note.revision) != (
+        then.summary,
+        then.revision,
+    ):
+        return note
+    last = addition.summaries[-1]
+    index = index_of(last.through, turns)
+    if index < 0 or turns[index].end != last.end:
+        return note
+    return note._replace(summaries=(*note.summaries, *addition.summaries), fell_back=False)
+
+
+def _has_real_arguments(turn: Turn) -> bool:
+    if turn.status == "complete":
+        return False
+    return any(call.is_open and call.fingerprint for call in all_calls(turn.messages))
+
+
 def _cut_at(tail: Tail, position: int, moves_turns: bool = False) -> Note:
     """The note once the log is cut there."""
     note = tail.note
     if position >= tail.cursor.end and not note.has_old_key:
         return note
     before = [turn for turn in tail.turns if turn.start < position]
-    return note._replace(
-        summaries=tuple(summary for summary in note.summaries if summary.end <= position),
+    return note.before(position)._replace(
         revision=note.revision + moves_turns,
         opening=note.opening if tail.start or opening_of(before) else "",
         has_old_key=False,

@@ -2,12 +2,13 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, threaded
+from coldagent.memory import paused
 from coldagent.memory.cache import Cache
 from coldagent.memory.note import Note
 from coldagent.memory.profile import Profile
@@ -15,12 +16,20 @@ from coldagent.memory.records import decode_turns, encode_turn, id_of
 from coldagent.memory.retention import Retention
 from coldagent.memory.turns import Turn, extended, position_in
 from coldagent.stores.codec import Codec, new_id, unreadable
-from coldagent.stores.contract import EVERYTHING, Address, Cursor, Page, Store, Write, opens_turn
+from coldagent.stores.contract import (
+    EVERYTHING,
+    RETRY_SECONDS,
+    Address,
+    Cursor,
+    Page,
+    Store,
+    Write,
+    opens_turn,
+)
 
 CACHE_BYTES, INDEX_BYTES = 200_000_000, 1_000_000_000
 _DECODED_ON_THE_LOOP = 256
 _BYTES_PER_MESSAGE_OBJECT = 1500
-_CONTENTION_SECONDS = 30
 _RESEALED_AT_ONCE = 500
 _GUESSES, _NEAR, _LARGEST_PAGE = 2, 16, 4096
 
@@ -50,9 +59,8 @@ class Tail(NamedTuple):
 
     def before(self, index: int) -> "Tail":
         """As it was before that turn."""
-        position = self.turns[index].start
-        summaries = tuple(each for each in self.note.summaries if each.end <= position)
-        return self._replace(turns=self.turns[:index], note=self.note._replace(summaries=summaries))
+        note = self.note.before(self.turns[index].start)
+        return self._replace(turns=self.turns[:index], note=note)
 
     @property
     def retention(self) -> Retention:
@@ -143,18 +151,12 @@ class Log:
             before, limit = page.start, min(4 * limit, _LARGEST_PAGE)
         return None
 
-    def change(
-        self, tail: Tail, plan: Callable[[Tail], Write | None], reread: Callable[[], Flow[Tail]]
-    ) -> Flow[bool]:
-        """Plan a write until the store takes it. False if there is nothing to write."""
-        deadline = time.monotonic() + _CONTENTION_SECONDS
-        while write := plan(tail):
-            if (yield from self.store.write(self.address, write)):
-                return True
-            if time.monotonic() > deadline:
-                raise StoreError(f"{self.store.label} is too busy with this conversation.")
-            tail = yield from reread()
-        return False
+    def attempts(self) -> Iterator[None]:
+        """For a loop that repeats while other writers get in its way. It ends in a `StoreError`."""
+        deadline = time.monotonic() + RETRY_SECONDS
+        while time.monotonic() < deadline:
+            yield
+        raise StoreError(f"{self.store.label} is too busy with this conversation.")
 
     def at(self, conversation: str) -> "Log":
         return Log(self.store, self._codec, self.address.at(conversation))
@@ -168,8 +170,9 @@ class Log:
 
     def reseal(self) -> Flow[None]:
         """Newest first, a page at a time. A new note makes each write exclusive of other edits."""
-        before, revision = EVERYTHING, 0
+        before, revision, attempts = EVERYTHING, 0, self.attempts()
         while True:
+            next(attempts)
             now = yield from self.head()
             if now.note.revision != revision:  # turns have moved, perhaps past `before`
                 before, revision = EVERYTHING, now.note.revision
@@ -185,17 +188,22 @@ class Log:
             }
             note = self.encoded_note(now.note._replace(retention=now.retention))
             if (
-                yield from self.store.write(self.address, Write(now.cursor, [], note, edits=edits))
+                yield from self.store.write(
+                    self.address, Write(now.cursor, [], note, edits=edits, erases=True)
+                )
             ):
                 if page.start == page.first:
                     return
-                before = page.start
+                before, attempts = page.start, self.attempts()
 
     def clear(self) -> Flow[None]:
         yield from self.store.clear(self.address)
         _cache.drop(*self.cache_key)
+        indexes.drop(self.cache_key[0])
+        paused.drop_conversation(self.address)
 
     def drop_cached_user(self) -> None:
+        paused.drop_user(self.address)
         indexes.drop(self.cache_key[0])
         _cache.drop(self.cache_key[0])
 
@@ -206,7 +214,7 @@ class Log:
         return self._profile((yield from self.store.read(self.address, 0)))
 
     def change_profile(self, change: Callable[[Profile], Profile]) -> Flow[None]:
-        while True:  # a failed swap means that another writer's succeeded
+        for _ in self.attempts():  # a failed swap means that another writer's succeeded
             page = yield from self.store.read(self.address, 0)
             profile = change(self._profile(page))
             record = (
@@ -215,8 +223,13 @@ class Log:
             if (yield from self.store.swap_profile(self.address, page.profile, record)):
                 return
 
-    def encoded(self, turns: Sequence[Turn]) -> list[bytes]:
-        return [record for turn in turns for record in encode_turn(turn, self._codec, self._place)]
+    def encoded(self, turns: Sequence[Turn], skip: int = 0) -> list[bytes]:
+        """The turns' records, without the first `skip` of the first turn."""
+        records = []
+        for turn in turns:
+            records += encode_turn(turn, self._codec, self._place, skip)
+            skip = 0
+        return records
 
     def encoded_note(self, note: Note) -> bytes:
         return self._document(note.to_json(), self.address.note) if any(note) else b""

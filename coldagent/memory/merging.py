@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from coldagent.memory.calls import delegate_steps, stand_in, unstarted
+from coldagent.memory.calls import Call, calls_in, with_calls
 from coldagent.memory.note import Summary
 from coldagent.memory.turns import Turn, index_of, position_in
 
@@ -21,6 +21,7 @@ class Copy(NamedTuple):
 
     turns: list[Turn]
     summaries: Sequence[Summary]
+    origin: str
 
 
 def merged_turns(stored: list[Turn], exported: list[Turn], was_trimmed: bool) -> list[Turn]:
@@ -33,7 +34,7 @@ def merged_turns(stored: list[Turn], exported: list[Turn], was_trimmed: bool) ->
             old, new = new, old
             latest[id_] = replace(new, metadata=new.metadata | old.metadata)
         if old.request and new.status == "complete":  # an edit that waited has taken effect
-            replaced.update(old.request.get("replaces") or [old.request.get("replace") or ""])
+            replaced.add(old.request.get("replace") or "")
     only_ours = [turn for turn in stored if turn.id not in theirs]
     only_theirs = [turn for turn in exported if turn.id not in ours]
     for own, others in (only_ours, only_theirs), (only_theirs, only_ours):
@@ -55,7 +56,11 @@ def is_further_on(turn: Turn, other: Turn) -> bool:
     calls, others = _progress(turn.messages), _progress(other.messages)
     if len(calls) < len(others) or any(a < b for a, b in zip(calls, others, strict=False)):
         return False
-    return calls != others or _STATUSES.index(turn.status) > _STATUSES.index(other.status)
+    if calls != others:
+        return True
+    if turn.status != other.status:
+        return _STATUSES.index(turn.status) > _STATUSES.index(other.status)
+    return turn.duration > other.duration
 
 
 def merged_summaries(stored: Copy, exported: Copy, turns: list[Turn]) -> list[Summary]:
@@ -80,17 +85,11 @@ def merged_summaries(stored: Copy, exported: Copy, turns: list[Turn]) -> list[Su
 
 def _progress(steps: Sequence[BaseMessage]) -> list[tuple[int, list[Any]]]:
     """How far each call has got, and then how far the agent has that it called."""
-    results = (step for step in steps if step.type == "tool")
-    return [(_stage(result), _progress(delegate_steps(result))) for result in results]
+    return [(_stage(call), _progress(call.delegate_steps)) for call in calls_in(steps)]
 
 
-def _stage(result: BaseMessage) -> int:
-    notes = result.response_metadata
-    if isinstance(call := notes.get("call"), dict):
-        state = call.get("state")
-    else:
-        state = "approved" if "answer" in notes else notes.get("progress")
-    return _CALL_STATES.index(state if state in _CALL_STATES else "done")
+def _stage(call: Call) -> int:
+    return _CALL_STATES.index("not run" if call.was_skipped else call.state)
 
 
 def _is_overtaken(turn: Turn, others: list[Turn]) -> bool:
@@ -100,9 +99,7 @@ def _is_overtaken(turn: Turn, others: list[Turn]) -> bool:
 
 def _no_longer_waiting(turn: Turn) -> Turn:
     """Its calls may have run, so their outcome is unknown and no one can approve them."""
-    steps = list(turn.messages)
-    for at, call in unstarted(steps).items():
-        steps[at] = stand_in(call, "started")
+    steps = with_calls(turn.messages, lambda c: c.moved_to("started") if c.is_open else c)
     return replace(turn, messages=steps, request=None, version="")
 
 
@@ -146,4 +143,7 @@ def _share_a_past(older: Copy, newer: Copy) -> bool:
     known = {turn.id for turn in newer.turns} | {each.through for each in newer.summaries}
     if any(turn.id in known for turn in older.turns):
         return True
+    if older.origin and newer.origin:
+        return older.origin == newer.origin
+    # Older versions recorded no origin. A turn's id tells about where it was written.
     return (position_in(newer.turns[0].id) or 0) > (position_in(older.turns[-1].id) or 0)

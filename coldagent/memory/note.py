@@ -15,6 +15,17 @@ class Summary(NamedTuple):
     """Whose turns it covers, when users share the conversation."""
 
 
+class Hold(NamedTuple):
+    """Keeps an unfinished turn from being trimmed, so that it can be resumed or retried."""
+
+    turn_id: str
+    member: str
+    keep_from: int
+    """The log is not trimmed past this position."""
+    until: float | None
+    """A Unix time, or None for as long as the turn waits for approval."""
+
+
 class Note(NamedTuple):
     retention: Retention | None = None
     summaries: tuple[Summary, ...] = ()
@@ -23,7 +34,14 @@ class Note(NamedTuple):
     """Grows when the log changes in its middle, which a cursor at its end cannot tell."""
     title: str = ""
     opening: str = ""
-    """The start of the first question, which is the title until one is set."""
+    """The start of the first question, which is the title until one is set or that turn goes."""
+    holds: tuple[Hold, ...] = ()
+    origin: str = ""
+    """The id of its first turn ever, which tells it from another one of the same name."""
+    fell_back: bool = False
+    """An edit or an undo has dropped the latest summary, and none has been made since."""
+    reserved_by: str = ""
+    """The random token of a writer that others wait for. See `writing.py`."""
     has_old_key: bool = False
     """The next write then seals it again, so that it does not outlast the key's records."""
 
@@ -31,10 +49,21 @@ class Note(NamedTuple):
     def summary(self) -> Summary | None:
         return self.summaries[-1] if self.summaries else None
 
+    def before(self, position: int) -> Self:
+        """Without the summaries that cover anything from that position on."""
+        summaries = tuple(each for each in self.summaries if each.end <= position)
+        fell_back = self.fell_back or len(summaries) < len(self.summaries)
+        return self._replace(summaries=summaries, fell_back=fell_back)
+
     def to_json(self) -> dict[str, Any]:
         current = self.summary or Summary("", "")
         fields: dict[str, Any] = {"retention": self.retention, "revision": self.revision}
-        fields |= {"title": self.title, "opening": self.opening}
+        fields |= {"title": self.title, "opening": self.opening, "holds": self.holds}
+        fields |= {
+            "origin": self.origin,
+            "fell_back": self.fell_back,
+            "reserved_by": self.reserved_by,
+        }
         return {**current._asdict(), "earlier": self.summaries[:-1], **fields}
 
     @classmethod
@@ -52,10 +81,14 @@ class Note(NamedTuple):
             messages, tokens, ttl, bulky, awaits_summary = recorded
             retention = Retention(messages, tokens, ttl, tuple(map(tuple, bulky)), awaits_summary)
         return cls(
-            retention,
-            summaries,
-            fields.get("revision", 0),
-            fields.get("title", ""),
-            fields.get("opening", ""),
-            fields.get("old_key", False),
+            retention=retention,
+            summaries=summaries,
+            revision=fields.get("revision", 0),
+            title=fields.get("title", ""),
+            opening=fields.get("opening", ""),
+            holds=tuple(Hold(*each) for each in fields.get("holds", ())),
+            origin=fields.get("origin", ""),
+            fell_back=fields.get("fell_back", False),
+            reserved_by=fields.get("reserved_by", ""),
+            has_old_key=fields.get("old_key", False),
         )

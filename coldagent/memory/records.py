@@ -16,19 +16,22 @@ from coldagent.stores.contract import Page, opens_turn
 _EMPTY: tuple[object, ...] = (None, {}, [])
 
 
-def encode_turn(turn: Turn, codec: Codec, place: str) -> list[bytes]:
-    bodies, usage = [_body(message) for message in turn.messages], turn.usage
-    bodies[0] |= _given(by=turn.member, metadata=turn.metadata)
+def encode_turn(turn: Turn, codec: Codec, place: str, skip: int = 0) -> list[bytes]:
+    """A record for each message, without the first `skip` of them."""
+    bodies, usage = [_body(message) for message in turn.messages[skip:]], turn.usage
+    ids = [turn.id, *(new_id() for _ in turn.messages[2:]), turn.version or new_id()][skip:]
+    if not skip:
+        bodies[0] |= _given(by=turn.member, metadata=turn.metadata, fingerprint=turn.fingerprint)
     # On the last record, so that steps which continue the turn replace them.
     bodies[-1] |= _given(
         at=turn.created_at and turn.created_at.timestamp(),
         usage=usage.total_tokens and (usage.input_tokens, usage.cached_tokens, usage.output_tokens),
         status=turn.status != "complete" and turn.status,
         request=turn.request,
+        duration=turn.duration,
         **{"from": turn.window_from},
     )
-    opens = isinstance(turn.messages[0], HumanMessage)
-    ids = [turn.id, *(new_id() for _ in bodies[2:]), turn.version or new_id()]
+    opens = not skip and isinstance(turn.messages[0], HumanMessage)
     return [
         codec.encode("turn" if opens and not at else "step", id_, body, place)
         for at, (id_, body) in enumerate(zip(ids, bodies, strict=False))
@@ -70,18 +73,20 @@ def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Turn:
         messages = messages_from_dict(bodies)
         at = next((body["at"] for body in bodies if "at" in body), None)
         return Turn(
-            id_of(records[0], start),
-            messages if "v" in first else [sendable(message) for message in messages],
-            last.get("status", "complete"),
-            None if at is None else datetime.fromtimestamp(at, UTC),
-            first.get("metadata", {}),
-            Usage(*last.get("usage", ())),
-            first.get("by", ""),
-            last.get("from"),
-            last.get("request"),
-            id_of(records[-1], start + len(records) - 1),
-            start,
-            sum(map(len, records)),
+            id=id_of(records[0], start),
+            messages=messages if "v" in first else [sendable(message) for message in messages],
+            status=last.get("status", "complete"),
+            created_at=None if at is None else datetime.fromtimestamp(at, UTC),
+            metadata=first.get("metadata", {}),
+            usage=Usage(*last.get("usage", ())),
+            member=first.get("by", ""),
+            window_from=last.get("from"),
+            request=last.get("request"),
+            fingerprint=first.get("fingerprint", ""),
+            duration=last.get("duration", 0.0),
+            version=id_of(records[-1], start + len(records) - 1),
+            start=start,
+            stored_bytes=sum(map(len, records)),
         )
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise unreadable() from None

@@ -59,7 +59,7 @@ _REPLY_KWARGS = {
     "extra_content",
 }
 _REPLY_METADATA = {"id", "model_provider", "output_version"}
-_RESULT_METADATA = {"call", "pauses", "progress", "task"}
+_RESULT_METADATA = {"call", "progress", "task"}  # version 0.2.0 used the last two
 
 
 def _api_keys(text: str) -> str:
@@ -150,7 +150,7 @@ class Redactor:
             elif key == "response_metadata" and is_reply:
                 redacted[key] = self._all_but(item, _REPLY_METADATA)
             elif key == "response_metadata" and is_result:
-                redacted[key] = self._result_metadata(item)
+                redacted[key] = self._all_but(item, _RESULT_METADATA)
             else:
                 redacted[key] = self.value(item)
         return redacted
@@ -164,14 +164,6 @@ class Redactor:
         for key in kwargs.keys() & _BLOCKS_IN_REPLY_KWARGS:
             redacted[key] = self._blocks(kwargs[key], _REPLY_BLOCK_KEYS)
         return redacted
-
-    def _result_metadata(self, metadata: dict[str, Any]) -> dict[str, Any]:
-        """A call that waits on another agent holds that agent's messages."""
-        try:
-            steps = [{**step, "data": self._fields(step["data"])} for step in metadata["delegate"]]
-        except (AttributeError, KeyError, TypeError):
-            return self._all_but(metadata, _RESULT_METADATA)
-        return self._all_but(metadata | {"delegate": steps}, _RESULT_METADATA | {"delegate"})
 
     def _blocks(self, block: Any, kept: set[str]) -> Any:
         """Redact content or tool calls, but not their structure, media or `kept` keys."""

@@ -9,7 +9,6 @@ from coldagent.memory.measures import Measure
 from coldagent.memory.turns import Turn
 from coldagent.stores.contract import EVERYTHING
 
-RECALLED_FROM = 1000
 _MAX_BULKY = 16
 
 
@@ -30,7 +29,7 @@ class Retention(NamedTuple):
         if keys.keep_messages:
             messages = int(min(keys.keep_messages, EVERYTHING))
         else:
-            messages = max(messages, self.messages, RECALLED_FROM if keys.recall else 0)
+            messages = max(messages, self.messages, EVERYTHING if keys.recall else 0)
             tokens = max(tokens, self.tokens)
             if self.awaits_summary and not keys.summarize:
                 messages = max(messages, length)

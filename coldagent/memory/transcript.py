@@ -10,6 +10,7 @@ from coldagent.memory.history import History
 from coldagent.memory.keeper import opening_of
 from coldagent.memory.log import Log, Tail
 from coldagent.memory.turns import Turn
+from coldagent.memory.writing import change
 from coldagent.messages import well_formed
 from coldagent.request import checked_metadata, id_text
 from coldagent.stores.contract import EVERYTHING, Write
@@ -30,7 +31,9 @@ class Conversation:
 
 
 def page_of(log: Log, before: str | None, limit: int) -> Flow[list[Turn]]:
+    attempts = log.attempts()
     while True:
+        next(attempts)
         # One record more, which shows that the turn is still where it was found.
         end = EVERYTHING if before is None else (yield from _found(log, before)) + 1
         wanted = limit + (before is not None)
@@ -42,7 +45,7 @@ def page_of(log: Log, before: str | None, limit: int) -> Flow[list[Turn]]:
 
 def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
     log, changes = history.log, history.redactor.value(checked_metadata(mapping))
-    while True:
+    for _ in log.attempts():
         # The note is read first: any edit or cut after that changes it, and refuses this write.
         now, start = (yield from log.head()), (yield from _found(log, turn_id))
         turns = (yield from log.fresh(1, lambda tail: True, start + 1)).turns
@@ -53,7 +56,7 @@ def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
             note = log.encoded_note(now.note._replace(retention=now.retention))
             if (
                 yield from log.store.write(
-                    log.address, Write(now.cursor, [], note, edits={start: record})
+                    log.address, Write(now.cursor, [], note, edits={start: record}, erases=True)
                 )
             ):
                 return
@@ -65,12 +68,14 @@ def set_title(history: History, title: object) -> Flow[None]:
     log, text = history.log, history.redactor.text(well_formed(title).strip())
 
     def plan(now: Tail) -> Write:
-        note = now.note._replace(title=text, retention=now.retention)
+        note = now.note._replace(title=text, opening="", retention=now.retention)
         is_empty = not (text or now.length or note.summaries)
         ttl = None if now.length else history.keeper.keys.ttl
-        return Write(now.cursor, [], b"" if is_empty else log.encoded_note(note), ttl=ttl)
+        return Write(
+            now.cursor, [], b"" if is_empty else log.encoded_note(note), ttl=ttl, erases=True
+        )
 
-    yield from log.change((yield from log.head()), plan, log.head)
+    yield from change(log, (yield from log.head()), plan, log.head)
 
 
 def describe(history: History) -> Flow[Conversation]:

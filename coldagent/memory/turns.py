@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, Literal, TypeVar
 from zlib import crc32
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.messages.tool import tool_call
 
+from coldagent.memory import calls
 from coldagent.messages import calls_of, capped, without_reasoning
-from coldagent.response import Usage
+from coldagent.response import PendingCall, TurnCall, Usage
 from coldagent.stores.codec import new_id
 
 T = TypeVar("T")
@@ -44,6 +46,10 @@ class Turn:
     """With `evict_to`: the id of the oldest turn in the window once this one was stored."""
     request: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     """While calls wait for approval: what else is needed to go on."""
+    fingerprint: str = _internal("")
+    """Of the question, if redaction changed it and it may be asked again to continue this turn."""
+    duration: float = _internal(0.0)
+    """For an unfinished turn: the seconds from `created_at` to its latest step."""
     version: str = _internal("")
     """The id of its last record, which is new whenever the turn is rewritten."""
     start: int = _internal(0)
@@ -52,6 +58,16 @@ class Turn:
     derived: dict[str, tuple[object, Any]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+
+    @property
+    def calls(self) -> list[TurnCall]:
+        """Its tool calls, in order, each with its state."""
+        return calls.listed(self.messages, self.id)
+
+    @property
+    def pending(self) -> list[PendingCall]:
+        """The calls that `resume` can answer."""
+        return calls.pending(self.messages) if self.request else []
 
     @property
     def end(self) -> int:
@@ -96,12 +112,33 @@ def extended(turns: list[Turn], new: Sequence[Turn]) -> list[Turn]:
         messages=last.messages + rest.messages,
         status=rest.status,
         window_from=rest.window_from,
-        usage=last.usage + rest.usage,
+        usage=rest.usage,
+        duration=rest.duration,
         request=rest.request,
         version=rest.version,
         stored_bytes=last.stored_bytes + rest.stored_bytes,
     )
     return [*turns[:-1], whole, *new[1:]]
+
+
+def approved_part(turn: Turn) -> Turn | None:
+    """What stays of a replaced turn: its question, and the rounds in which an approved call ran."""
+    steps = calls.without_open_calls(turn.messages)
+    ran = [call.at for call in calls.calls_in(steps) if calls.has_approved_effect(call)]
+    starts = [at for at, step in enumerate(steps) if step.type != "tool"]
+    rounds = [
+        steps[a:b] for a, b in pairwise([*starts, len(steps)]) if any(a < at < b for at in ran)
+    ]
+    if not rounds:
+        return None
+    return replace(
+        turn,
+        id=new_turn_id(turn.start),
+        messages=[steps[0], *chain(*rounds)],
+        status="interrupted",
+        request=None,
+        version=new_id(),
+    )
 
 
 def placed(turns: Iterable[Turn], position: int) -> list[Turn]:
@@ -151,8 +188,8 @@ def _portable(message: BaseMessage) -> BaseMessage:
         tool_call(name=call["name"] or "tool", args={"unparsed": call["args"]}, id=call["id"])
         for call in message.invalid_tool_calls
     ]
-    calls = {"tool_calls": [*message.tool_calls, *broken], "invalid_tool_calls": []}
-    return message.model_copy(update={"content": content, **calls})
+    made = {"tool_calls": [*message.tool_calls, *broken], "invalid_tool_calls": []}
+    return message.model_copy(update={"content": content, **made})
 
 
 def _paired(messages: list[BaseMessage]) -> list[BaseMessage]:

@@ -13,7 +13,7 @@ from coldagent.errors import ToolError
 from coldagent.events import Event, TextEvent
 from coldagent.flow import Emitting
 from coldagent.memory.budget import Budget, Material, Prompt
-from coldagent.memory.calls import waiting
+from coldagent.memory.calls import pending
 from coldagent.memory.turns import Status
 from coldagent.messages import calls_of, sendable, text_of, without_signed_reasoning
 from coldagent.providers.refusals import refusal_of
@@ -40,11 +40,9 @@ class Ending(NamedTuple):
     message: AIMessage
     status: Status = "complete"
     data: Any = None
-    is_failure: bool = False
-    """Otherwise an interrupted turn waits for approval."""
 
 
-def paused(said: str) -> Ending:
+def waiting(said: str) -> Ending:
     return Ending(AIMessage(said, response_metadata={"finish_reason": "pending"}), "interrupted")
 
 
@@ -103,9 +101,9 @@ class Dialogue:
         self, config: RunnableConfig, tools: ToolRounds | None
     ) -> Emitting[Event, Ending]:
         assistant, state, rounds, retries, said = self.assistant, self.state, 0, 0, ""
-        if tools and state.steps:
+        if tools and len(state.steps) > state.inherited and not pending(state.steps):
             yield from tools.go_on(config)
-        while not (state.steps and waiting(state.steps)):
+        while not pending(state.steps):
             if state.steps:
                 self._refit()
             asking = unstreamed(config, self._ask) if self._is_checked else self._ask(config)
@@ -117,8 +115,7 @@ class Dialogue:
                         "Raise max_tool_rounds if the task needs more."
                     )
                 said, self._said = "" if self._is_checked else text_of(reply), []
-                state.begin_round(reply)
-                yield from tools.answer(config, broken)
+                yield from tools.begin(reply, broken, config)
             elif not text_of(reply).strip():
                 raise empty_reply(reply)
             elif not self._is_checked:
@@ -134,7 +131,7 @@ class Dialogue:
                 if outcome.reprompt is None or (retries := retries + 1) > MAX_RETRIES:
                     raise outcome.error
                 state.reject(reply, sendable(HumanMessage(outcome.reprompt)))
-        return paused(said)
+        return waiting(said)
 
     def _refit(self) -> None:
         before, steps = self.prompt.messages, self.state.steps

@@ -1,6 +1,9 @@
 """The turn: read memory, ask the model, run its tools, store, respond."""
 
 import logging
+from asyncio import CancelledError
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -11,20 +14,23 @@ from langchain_core.runnables import RunnableConfig
 from coldagent.errors import StoreError
 from coldagent.events import Event, Output
 from coldagent.flow import Emitting, Flow, run, shielded
-from coldagent.memory.calls import pending_in, waiting
+from coldagent.memory import paused
+from coldagent.memory.addition import StaleError
+from coldagent.memory.calls import pending
 from coldagent.memory.history import History
 from coldagent.memory.turns import Turn
-from coldagent.messages import calls_of, finish_reason, text_of, with_text
+from coldagent.messages import finish_reason, text_of
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
-from coldagent.turn import closing, graph, opening
+from coldagent.turn import graph, opening
 from coldagent.turn.assistant import Assistant
-from coldagent.turn.dialogue import Dialogue, Ending, paused
+from coldagent.turn.dialogue import Dialogue, Ending, waiting
 from coldagent.turn.handler import notify
 from coldagent.turn.oversight import Oversight, oversight_in
+from coldagent.turn.recorder import SUMMARY_CALLS, Recorder
 from coldagent.turn.schema import parse_schema
-from coldagent.turn.state import TurnState
 from coldagent.turn.stop import Stop
+from coldagent.turn.stored_form import StoredForm
 from coldagent.turn.tool_rounds import ToolRounds
 from coldagent.turn.tracing import traced, unstreamed
 
@@ -36,6 +42,7 @@ class Engine:
 
     _opening: opening.Opening
     _dialogue: Dialogue
+    _recorder: Recorder | None = None
 
     def __init__(
         self,
@@ -54,10 +61,17 @@ class Engine:
 
     def run(self, *, streaming: bool, stop: Stop | None = None) -> Emitting[Output, ChatResponse]:
         start = partial(self._reported, streaming=streaming, stop=stop)
-        return traced(self._assistant.name, self._request.messages, self._config, start)
+        try:
+            return (
+                yield from traced(self._assistant.name, self._request.messages, self._config, start)
+            )
+        except (CancelledError, KeyboardInterrupt):
+            if self._recorder:
+                yield from shielded(self._recorder.after_cancellation())
+            raise
 
     def preview(self) -> Flow[Preview]:
-        dialogue = yield from self._prepare(self._config or {}, writes=False)
+        dialogue, _ = yield from self._prepare(self._config or {}, writes=False)
         budget, prompt = self._history.keeper.budget, dialogue.prompt
         messages = [message.model_copy(deep=True) for message in prompt.messages]
         return Preview(messages, budget.tokens(dialogue.material, prompt), budget.max_tokens)
@@ -90,67 +104,106 @@ class Engine:
     def _answered(
         self, config: RunnableConfig, streaming: bool, stop: Stop | None
     ) -> Emitting[Event, ChatResponse]:
-        dialogue = self._dialogue = yield from self._prepare(config, writes=True)
-        state, ending = dialogue.state, None
-        if self._request.answers:
-            self._opening = yield from opening.claimed(self._history, self._opening)
-            state.steps[:] = self._opening.turn.messages[1:]
-            if waiting(state.steps):
-                return self._response(paused(""), self._opening.turn)
-            state.has_acted = True
+        attempts = self._history.log.attempts()
+        while True:
+            next(attempts)
+            dialogue, recorder = yield from self._prepare(config, writes=True)
+            self._dialogue, self._recorder = dialogue, recorder
+            if not (self._request.answers and pending(dialogue.state.steps)):
+                break
+            with suppress(StaleError):  # another request has answered another call meanwhile
+                stored = yield from recorder.finish(None, "interrupted", config)
+                return self._response(waiting(""), stored)
+        ending, tools = None, self._tool_rounds(recorder, stop)
         try:
-            ending = yield from dialogue.run(config, self._tool_rounds(stop), streaming, stop)
-            stored = yield from unstreamed(config, partial(self._store, ending))
+            ending = yield from dialogue.run(config, tools, streaming, stop)
+            has_text = ending.status != "interrupted" and text_of(ending.message)
+            finish = partial(recorder.finish, ending.message if has_text else None, ending.status)
+            stored = yield from unstreamed(config, finish)
         except BaseException as error:
             if graph.is_pause(error):
-                graph.hold(self._pause_key(config), state.steps)
+                paused.keep(self._history.log.address, self._pause_key(config), dialogue.state)
             if ending and isinstance(error, StoreError):
                 error.response = self._response(ending, None)
-            elif state.has_acted and isinstance(error, GeneratorExit):
-                run(self._store_interrupted())  # a flow that is being collected has no driver
-            elif state.has_acted:
-                yield from shielded(self._store_interrupted())
+            elif isinstance(error, GeneratorExit):
+                run(recorder.after_failure())  # a flow that is being collected has no driver
+            else:
+                yield from shielded(recorder.after_failure())
             raise
         return self._response(ending, stored)
 
-    def _prepare(self, config: RunnableConfig, writes: bool) -> Flow[Dialogue]:
+    def _prepare(self, config: RunnableConfig, writes: bool) -> Flow[tuple[Dialogue, Recorder]]:
+        assistant, history = self._assistant, self._history
+        start = self._opening = yield from self._open(config, writes)
+        if graph.task_in(config):
+            start.state = paused.take(history.log.address, self._pause_key(config)) or start.state
+        summary_calls = (yield from self._summarize_gap(config)) if writes else 0
+        material = yield from assistant.material_for(
+            start.request, start.state, self._schema, self._caller, config
+        )
+        material, prompt = yield from history.keeper.prompt(history.log, start.past, material)
+        dialogue = Dialogue(
+            assistant,
+            self._caller,
+            history.keeper.budget,
+            self._schema,
+            start.state,
+            material,
+            prompt,
+            self._replies,
+        )
+        recorder = Recorder(
+            history if assistant.remembers else None,
+            start,
+            StoredForm(start, self._redactor, hides_remarks=bool(assistant.output_guardrails)),
+            prompt.edge,
+            self._replies,
+            self._parent,
+            summary_calls,
+        )
+        return dialogue, recorder
+
+    def _open(self, config: RunnableConfig, writes: bool) -> Flow[opening.Opening]:
         assistant, history, request = self._assistant, self._history, self._request
-        slot, given = self._parent and self._parent.delegation, config.get("configurable", {})
+        delegation = self._parent.delegation if self._parent else None
+        given = config.get("configurable", {})
         if context := given.get("context") if request.context is None else request.context:
             self._caller = self._caller.with_context(context)
-        assistant.check_can_pause(is_delegate=bool(slot))
+        assistant.check_can_pause(is_delegate=bool(delegation))
         if assistant.input_guardrails:
-            request = replace(
-                request, messages=(yield from assistant.screened(request.messages, self._caller))
-            )
+            screened = yield from assistant.screened(request.messages, self._caller)
+            request = replace(request, messages=screened)
         if request.answers:
             start = yield from opening.for_answers(history, request)
             self._schema = parse_schema(start.request.schema)
-        elif assistant.remembers:
-            start = yield from opening.for_question(
-                history, request, self._redactor, config, writes
-            )
-        else:
-            start = yield from opening.without_history(history, request)
-        self._opening, asked = start, 1 if assistant.remembers else len(start.turn.messages)
-        held = graph.take(self._pause_key(config)) if graph.task_in(config) else None
-        steps = held or (slot and slot.steps) or start.turn.messages[asked:]
-        state = TurnState(start.turn.messages[:asked], steps)
-        budget = history.keeper.budget
-        material = yield from assistant.material_for(
-            start.request, state, self._schema, self._caller, config
+            return start
+        steps = delegation.steps if delegation else ()
+        if not assistant.remembers:
+            return (yield from opening.without_history(history, request, steps))
+        return (
+            yield from opening.for_question(history, request, self._redactor, config, writes, steps)
         )
-        material, prompt = yield from history.keeper.prompt(history.log, start.past, material)
-        return Dialogue(
-            assistant, self._caller, budget, self._schema, state, material, prompt, self._replies
-        )
+
+    def _summarize_gap(self, config: RunnableConfig) -> Flow[int]:
+        """Close any gap between the summary and the window. Gives how many summary calls remain."""
+        start, keeper = self._opening, self._history.keeper
+        if not keeper.summarizer:
+            return 0
+        fold = partial(keeper.missing_summaries, start.past, SUMMARY_CALLS)
+        if (made := (yield from unstreamed(config, fold))) is None:
+            return SUMMARY_CALLS
+        summaries, replies = made
+        self._replies += replies
+        note = start.past.note._replace(summaries=(*start.past.note.summaries, *summaries))
+        start.past = start.past._replace(note=note)
+        start.addition = replace(start.addition, summaries=summaries)
+        return max(0, SUMMARY_CALLS - len(replies)) if summaries else 0
 
     def _pause_key(self, config: RunnableConfig) -> object:
-        markers, question = self._opening.past.cursor.markers, self._opening.turn.messages[-1:]
-        asked = text_of((self._request.messages or question)[-1])
-        return graph.task_in(config), self._history.log.address, markers, asked
+        start = self._opening
+        return graph.task_in(config), start.past.cursor.markers, text_of(start.state.question[-1])
 
-    def _tool_rounds(self, stop: Stop | None) -> ToolRounds | None:
+    def _tool_rounds(self, recorder: Recorder, stop: Stop | None) -> ToolRounds | None:
         if not (toolbox := self._assistant.toolbox):
             return None
         assistant, parent, state = self._assistant, self._parent, self._dialogue.state
@@ -164,67 +217,20 @@ class Engine:
             self._replies,
             self._was_erased,
         )
-        return ToolRounds(toolbox, state, self._caller, oversight, self._executions, stop)
-
-    def _store(self, ending: Ending, config: RunnableConfig) -> Flow[Turn | None]:
-        state, history, start, parent = (
-            self._dialogue.state,
-            self._history,
-            self._opening,
-            self._parent,
-        )
-        steps, has_text = (
-            state.tool_steps,
-            bool(text_of(ending.message)) and ending.status != "interrupted",
-        )
-        if self._assistant.output_guardrails:  # they have not seen what was said around tool calls
-            steps = [with_text(step, "") if calls_of(step) else step for step in steps]
-        is_paused = ending.status == "interrupted" and not ending.is_failure
-        if is_paused and parent and parent.delegation:  # the parent's turn waits in its place
-            parent.delegation.steps = closing.storable(steps, "interrupted", self._redactor)
-            is_paused = False
-            if not state.has_acted:
-                return None
-        if not self._assistant.remembers or (parent and (yield from parent.was_erased())):
-            return None
-        addition = start.addition
-        if addition.replaces and not has_text:  # they go only once there is an answer
-            if not (is_paused or state.has_acted):
-                return None
-            addition = replace(addition, replaces=())
-        turn = replace(
-            start.turn,
-            messages=[*state.question, *steps, *[ending.message] * has_text],
-            status=ending.status,
-            request=opening.saved_request(start.request, self._redactor) if is_paused else None,
-        )
-        prompt = self._dialogue.first_prompt
-        return (
-            yield from closing.store(
-                history, addition, turn, self._redactor, prompt, self._replies, config
-            )
-        )
-
-    def _store_interrupted(self) -> Flow[None]:
-        try:
-            yield from self._store(Ending(AIMessage(""), "interrupted", is_failure=True), {})
-        except Exception as error:  # the caller must get the error that ended the turn
-            logger.error(
-                "An interrupted turn's tool calls were not stored: %s.", type(error).__name__
-            )
+        return ToolRounds(toolbox, state, recorder, self._caller, oversight, self._executions, stop)
 
     def _was_erased(self) -> Flow[bool]:
         erased = yield from self._history.log.was_erased_since(self._opening.past.cursor)
         return erased or bool(self._parent and (yield from self._parent.was_erased()))
 
     def _response(self, ending: Ending, stored: Turn | None) -> ChatResponse:
-        raw, pending = ending.message, pending_in(stored)
+        raw, calls = ending.message, deepcopy(stored.pending) if stored else []
         metadata = raw.response_metadata
         if len(self._replies) > 1 or ending.status != "complete":
             usage = reduce(add_usage, (reply.usage_metadata for reply in self._replies), None)
             raw = raw.model_copy(update={"usage_metadata": usage})
         if stored:
-            listed = {"pending": [vars(call) for call in pending]} if pending else {}
+            listed = {"pending": [vars(call) for call in calls]} if calls else {}
             # On a copy, since a LangChain cache gives the same message to the next user.
             ours = {**metadata, "turn_id": stored.id, **listed}
             raw = raw.model_copy(update={"response_metadata": ours})
@@ -238,5 +244,5 @@ class Engine:
             data=ending.data,
             sources=self._dialogue.prompt.sources,
             turn_id=stored.id if stored else None,
-            pending=pending,
+            pending=calls,
         )

@@ -6,16 +6,13 @@ finished calls have used.
 """
 
 import sys
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-_MAX_PAUSED = 1000
-_paused: OrderedDict[object, list[BaseMessage]] = OrderedDict()
-"""The steps as they were: the stored ones may be redacted, and a stateless agent stores none."""
+from coldagent.memory.calls import calls_in
 
 
 def task_in(config: RunnableConfig) -> str | None:
@@ -29,16 +26,6 @@ def is_pause(error: BaseException) -> bool:
     return errors is not None and isinstance(error, errors.GraphInterrupt)
 
 
-def hold(key: object, steps: list[BaseMessage]) -> None:
-    _paused[key] = steps
-    if len(_paused) > _MAX_PAUSED:
-        _paused.popitem(last=False)
-
-
-def take(key: object) -> list[BaseMessage] | None:
-    return _paused.pop(key, None)
-
-
 def skip_answers(count: int) -> None:
     from langgraph.errors import GraphInterrupt
     from langgraph.types import interrupt
@@ -50,5 +37,4 @@ def skip_answers(count: int) -> None:
 
 def was_paused(steps: Sequence[BaseMessage], task: str | None) -> bool:
     """Whether one of their calls waits for this task to be resumed."""
-    notes = (step.response_metadata for step in steps if task)
-    return any(each.get("task") == task and "progress" in each for each in notes)
+    return task is not None and any(call.task == task for call in calls_in(steps))

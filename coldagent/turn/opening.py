@@ -1,5 +1,7 @@
 """Where a turn begins: on a new question, in place of an old turn, or where one left off."""
 
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -10,8 +12,11 @@ from langchain_core.runnables import RunnableConfig
 
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
+from coldagent.memory.addition import Addition, StaleError, approved_parts
+from coldagent.memory.calls import calls_in, has_approved_effect, latest_round, without_open_calls
+from coldagent.memory.fingerprints import is_same
 from coldagent.memory.history import History
-from coldagent.memory.keeper import Addition, StaleError
+from coldagent.memory.holds import retry_deadline
 from coldagent.memory.log import Tail
 from coldagent.memory.redaction import Redactor
 from coldagent.memory.transcript import unknown_turn
@@ -21,42 +26,66 @@ from coldagent.stores.codec import new_id
 from coldagent.turn import approval, graph
 from coldagent.turn.resent import not_yet_stored
 from coldagent.turn.schema import named_schema, schema_name
+from coldagent.turn.state import TurnState, tool_steps
 
 
 @dataclass
 class Opening:
+    """What a turn starts from."""
+
     request: Request
     turn: Turn
-    """The turn so far: its question, and any steps from before."""
+    """Its id, time and metadata. Its messages are in `state`."""
+    state: TurnState
     addition: Addition
     past: Tail
     """The conversation that the turn follows."""
+    borrowed: int = 0
+    """How many of its first steps are those of the turn that it regenerates."""
 
 
 def for_question(
-    history: History, request: Request, redactor: Redactor, config: RunnableConfig, writes: bool
+    history: History,
+    request: Request,
+    redactor: Redactor,
+    config: RunnableConfig,
+    writes: bool,
+    delegated_steps: Sequence[BaseMessage] = (),
 ) -> Flow[Opening]:
-    tail = yield from history.load(request.replace)
-    _split(history, tail, request.replace)  # a wrong id must decline nothing
-    while writes and (waiting := history.latest(tail)) and waiting.request:
-        with suppress(StaleError):
-            yield from approval.decline_all(history, tail, waiting)
+    """`delegated_steps` are this turn's, if they have waited in the turn of a parent agent."""
+    for _ in history.log.attempts():
         tail = yield from history.load(request.replace)
-    past, replaced = _split(history, tail, request.replace)
-    *earlier, turn = history.turns_from(request.messages, tail.cursor.end)
-    if earlier := not_yet_stored(earlier, past.turns, redactor):
-        old = None
-    elif old := _interrupted(history, tail, turn.messages[0], redactor, config):
-        steps = old.messages[1:]
-        turn = replace(old, messages=turn.messages + steps, request=None)
+        past, replaced = _split(history, tail, request.replace)
+        *earlier, turn = history.turns_from(request.messages, tail.cursor.end)
+        earlier, own = not_yet_stored(earlier, past.turns, redactor), history.own_turns(tail)
+        paused = _paused(own, graph.task_in(config), delegated_steps)
+        old = paused or (None if earlier else _retried(own, turn.messages[0]))
+        unanswered = [each for each in own if each.request and each is not old]
+        if not (writes and unanswered):
+            break
+        with suppress(StaleError):
+            yield from _end_waiting(history, tail, unanswered[0], unanswered[0] in replaced)
+
+    question, metadata = turn.messages, redactor.value(request.metadata or {})
+    replaced = [each for each in replaced if each is not old]
+    borrowed = []
+    if replaced and replaced[0].id == request.replace and _has_question(replaced[0], question[0]):
+        borrowed = _approved_steps(replaced[0])
+    if old:
+        turn = old
     elif replaced:
         turn.id = new_turn_id(replaced[0].start)
-    turn.version, turn.metadata = new_id(), turn.metadata | redactor.value(request.metadata or {})
-    turns = [each for each in past.turns if each is not old] if old else past.turns
+        turn.fingerprint = replaced[0].fingerprint if borrowed else ""
+    if delegated_steps:
+        state = delegated(question, delegated_steps)
+    elif paused:
+        state = TurnState(question, borrowed + paused.messages[1:], len(borrowed))
+    else:
+        steps = borrowed + (_steps_that_ran(old) if old else [])
+        state = TurnState(question, steps, len(steps))
+    turn = replace(turn, metadata=turn.metadata | metadata)
     addition = Addition(tail, earlier, old, replaced)
-    return Opening(
-        request, turn, addition, past._replace(turns=turns + earlier if earlier else turns)
-    )
+    return Opening(request, turn, state, addition, _past(past, addition, state), len(borrowed))
 
 
 def for_running(history: History, request: Request, turn_id: str, carried: int) -> Flow[Opening]:
@@ -66,61 +95,65 @@ def for_running(history: History, request: Request, turn_id: str, carried: int) 
         tail = yield from history.load(turn_id)
     *earlier, turn = history.turns_from(request.messages, tail.cursor.end)
     old = next((each for each in tail.turns if each.id == turn_id), None)
-    past = [each for each in tail.turns if each is not old]
-    earlier = [] if old else not_yet_stored(earlier, past, history.redactor)
-    messages = turn.messages + (old.messages[1 : 1 + carried] if old else [])
-    turn = replace(old or turn, id=turn_id, messages=messages, version=new_id())
-    return Opening(request, turn, Addition(tail, earlier, old), tail._replace(turns=past + earlier))
+    earlier = [] if old else not_yet_stored(earlier, tail.turns, history.redactor)
+    state = TurnState(turn.messages, _steps_that_ran(old)[:carried] if old else [])
+    addition = Addition(tail, earlier, old)
+    turn = replace(old or turn, id=turn_id)
+    return Opening(request, turn, state, addition, _past(tail, addition, state))
 
 
-def without_history(history: History, request: Request) -> Flow[Opening]:
+def without_history(
+    history: History, request: Request, delegated_steps: Sequence[BaseMessage]
+) -> Flow[Opening]:
     """A stateless agent sends a request's messages as they are, and stores nothing."""
     if request.replace:
         raise unknown_turn()
     tail = yield from history.load()
-    turn = Turn(new_turn_id(0), as_sent(request.messages), created_at=datetime.now(UTC))
-    return Opening(request, turn, Addition(tail, []), tail._replace(turns=[]))
+    state = delegated(as_sent(request.messages), delegated_steps)
+    turn = Turn(new_turn_id(0), state.question, created_at=datetime.now(UTC))
+    return Opening(request, turn, state, Addition(tail, []), tail._replace(turns=[]))
 
 
 def for_answers(history: History, request: Request) -> Flow[Opening]:
-    tail = yield from history.load()
-    turn = approval.with_answers(history.latest(tail), request.answers or {})
-    saved = turn.request or {}
-    saved = {**saved, "schema": named_schema(saved["schema"])}
-    return (yield from _around(history, turn, replace(request, **saved), tail))
-
-
-def claimed(history: History, start: Opening) -> Flow[Opening]:
-    """Store the answers, of which another caller may have stored some meanwhile."""
-    while True:
-        try:
-            stored = yield from approval.claim(history, start.addition.basis, start.turn)
-            break
-        except StaleError:
-            start = yield from for_answers(history, start.request)
-    tail = yield from history.load()
-    if not stored or tail.cursor.was_erased_since(start.past.cursor):
-        raise approval.nothing_waits()
-    turn = replace(start.turn, version=stored.version, request=stored.request)
-    after = yield from _around(history, turn, start.request, tail)
-    return replace(after, turn=replace(turn, version=new_id()))
-
-
-def _around(history: History, turn: Turn, request: Request, tail: Tail) -> Flow[Opening]:
+    answers, tail = request.answers or {}, (yield from history.load())
+    saved = dict(approval.turn_waiting_for(answers, history.own_turns(tail)).request or {})
+    inherited, is_regenerated = saved.pop("inherited", 0), saved.pop("regenerates", False)
+    saved["schema"] = named_schema(saved["schema"])
+    request = replace(request, **saved)
     past, replaced = tail, list[Turn]()
-    if request.replace not in (None, turn.id):
+    if request.replace:
         with suppress(RequestError):  # it has gone already
             tail = yield from history.load(request.replace)
             past, replaced = _split(history, tail, request.replace)
-    past = past._replace(turns=[each for each in past.turns if each.id != turn.id])
-    return Opening(request, turn, Addition(tail, [], turn, replaced), past)
+    turn = approval.turn_waiting_for(answers, history.own_turns(tail))
+    replaced = [each for each in replaced if each.start < turn.start]
+    borrowed = _approved_steps(replaced[0]) if replaced and is_regenerated else []
+    steps = borrowed + approval.answered(turn.messages[1:], answers)
+    state = TurnState(turn.messages[:1], steps, len(borrowed) + inherited)
+    addition = Addition(tail, [], turn, replaced)
+    return Opening(request, turn, state, addition, _past(past, addition, state), len(borrowed))
 
 
-def saved_request(request: Request, redactor: Redactor) -> dict[str, Any]:
-    """What `for_answers` needs of it."""
-    persona = request.persona and redactor.text(request.persona)
-    texts = {"instructions": redactor.text(request.instructions), "persona": persona}
-    return {**texts, "schema": schema_name(request.schema), "replace": request.replace}
+def saved_request(start: Opening, redactor: Redactor) -> dict[str, Any]:
+    """What `for_answers` needs in order to go on."""
+    request = start.request
+    saved = {
+        "instructions": redactor.text(request.instructions),
+        "persona": request.persona and redactor.text(request.persona),
+        "schema": schema_name(request.schema),
+        "replace": request.replace,
+    }
+    if inherited := start.state.inherited - start.borrowed:
+        saved["inherited"] = inherited
+    if start.borrowed:
+        saved["regenerates"] = True
+    return saved
+
+
+def delegated(question: list[BaseMessage], steps: Sequence[BaseMessage]) -> TurnState:
+    """If their last round was skipped, and not answered, the parent's turn is a retry."""
+    is_retry = any(call.was_skipped for call in latest_round(steps))
+    return TurnState(question, list(steps), len(steps) if is_retry else 0)
 
 
 def _split(history: History, tail: Tail, turn_id: str | None) -> tuple[Tail, list[Turn]]:
@@ -134,13 +167,71 @@ def _split(history: History, tail: Tail, turn_id: str | None) -> tuple[Tail, lis
     return tail.before(at), [turn for turn in tail.turns[at:] if turn.member == history.member]
 
 
-def _interrupted(
-    history: History, tail: Tail, question: BaseMessage, redactor: Redactor, config: RunnableConfig
+def _past(before: Tail, addition: Addition, state: TurnState) -> Tail:
+    """The history as it will be once the turn is stored."""
+    old = addition.continues
+    if not (old or addition.replaces or addition.turns):
+        return before
+    turns = [turn for turn in before.turns if turn is not old]
+    window_from = turns[-1].window_from if turns else None
+    for part in approved_parts(addition.replaces, state.steps):
+        turns.append(replace(part, window_from=window_from))
+    return before._replace(turns=[*turns, *addition.turns])
+
+
+def _paused(
+    turns: list[Turn], task: str | None, delegated_steps: Sequence[BaseMessage]
 ) -> Turn | None:
-    """The turn that this question continues: the user's latest, or one that a graph paused."""
-    turn = history.latest(tail)
-    if task := graph.task_in(config):
-        turn = next((t for t in reversed(tail.turns) if graph.was_paused(t.messages, task)), turn)
-    if turn and turn.status == "interrupted":
-        return turn if redactor.message(question).content == turn.messages[0].content else None
+    """The turn that waits for this graph task, or whose steps a parent agent has handed back."""
+    if not (task or delegated_steps):
+        return None
+    ids = {call.id for call in calls_in(delegated_steps)}
+    for turn in reversed(turns):
+        if turn.status == "interrupted":
+            calls = calls_in(turn.messages, turn.id)
+            if any(call.id in ids or (task and call.task == task) for call in calls):
+                return turn
     return None
+
+
+def _retried(turns: list[Turn], question: BaseMessage) -> Turn | None:
+    """The turn that was asked last, if it is unfinished and this question repeats it in time."""
+    unfinished = [turn for turn in turns if turn.status != "complete" and turn.created_at]
+    if not unfinished:
+        return None
+    turn = max(reversed(unfinished), key=_asked_at)
+    # A turn can be stored after this one and yet have been asked before it.
+    later = turns[index_of(turn.id, turns) + 1 :]
+    if any(_asked_at(each) > _asked_at(turn) for each in later):
+        return None
+    if turn.status == "stopped" and not tool_steps(turn.messages):
+        return None
+    return turn if time.time() < retry_deadline(turn) and _has_question(turn, question) else None
+
+
+def _asked_at(turn: Turn) -> float:
+    return turn.created_at.timestamp() if turn.created_at else 0
+
+
+def _has_question(turn: Turn, question: BaseMessage) -> bool:
+    return is_same(question.content, turn.messages[0].content, turn.fingerprint)
+
+
+def _approved_steps(turn: Turn) -> list[BaseMessage]:
+    """A turn's steps if an approved call ran in it, since that must not happen again."""
+    return _steps_that_ran(turn) if any(map(has_approved_effect, calls_in(turn.messages))) else []
+
+
+def _steps_that_ran(turn: Turn) -> list[BaseMessage]:
+    """Without a last round in which nothing ran, so that the model asks for it again."""
+    steps = without_open_calls(tool_steps(turn.messages))
+    last = latest_round(steps)
+    if last and all(call.was_skipped and not call.delegate_steps for call in last):
+        return steps[: last[0].at - 1]
+    return steps
+
+
+def _end_waiting(history: History, tail: Tail, turn: Turn, is_replaced: bool) -> Flow[None]:
+    end = without_open_calls if is_replaced else approval.declined_by_a_new_message
+    ended = replace(turn, messages=end(turn.messages), request=None, version=new_id())
+    yield from history.save(Addition(tail, [ended], continues=turn))

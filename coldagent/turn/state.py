@@ -5,43 +5,48 @@ from dataclasses import dataclass, field
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from coldagent.memory.calls import Call, calls_in, has_not_run, stand_in, with_notes
+from coldagent.memory.calls import Call
+from coldagent.memory.fingerprints import fingerprint
+from coldagent.memory.redaction import Redactor
 from coldagent.messages import calls_of
+from coldagent.stores.codec import new_id
 
 
 @dataclass
 class TurnState:
+    """The question, and the steps that have been taken to answer it."""
+
     question: list[BaseMessage]
     steps: list[BaseMessage] = field(default_factory=list)
     """The model's replies so far, each followed by its results or by why it was rejected."""
-    has_acted: bool = False
-    """Whether a tool has started since the turn was last stored."""
+    inherited: int = 0
+    """How many of the steps come from an earlier attempt. None of their calls runs again."""
 
-    def begin_round(self, reply: AIMessage) -> None:
-        self.steps += [reply, *(stand_in(call, "not run") for call in calls_of(reply))]
+    def begin_round(self, reply: AIMessage, redactor: Redactor) -> list[Call]:
+        """Give each of the reply's calls an id. They count as skipped until they are looked at."""
+        self.steps.append(reply)
+        calls = []
+        for asked in calls_of(reply):
+            call = Call(
+                id=f"call_{new_id()}",
+                provider_id=asked["id"],
+                name=asked["name"],
+                arguments=asked["args"],
+                at=len(self.steps),
+                state="failed",
+                fingerprint=fingerprint(asked["args"], redactor.value(asked["args"])),
+            ).skipped()
+            calls.append(call)
+            self.steps.append(call.message())
+        return calls
 
-    def start(self, index: int, call: Call) -> None:
-        self.settle(index, stand_in(call, "started"))
-        self.has_acted = True
-
-    def settle(self, index: int, result: BaseMessage) -> None:
-        """How often a graph paused the call stays noted."""
-        pauses = self.steps[index].response_metadata.get("pauses")
-        keeps = pauses and "pauses" not in result.response_metadata
-        self.steps[index] = with_notes(result, pauses=pauses) if keeps else result
+    def update(self, call: Call) -> None:
+        self.steps[call.at] = call.message()
 
     def reject(self, reply: AIMessage, reprompt: HumanMessage) -> None:
         self.steps += [reply, reprompt]
 
-    @property
-    def tool_steps(self) -> list[BaseMessage]:
-        """The steps that are stored."""
-        return [step for step in self.steps if step.type == "tool" or calls_of(step)]
 
-
-def earlier_result(
-    steps: Sequence[BaseMessage], name: str, arguments: object
-) -> BaseMessage | None:
-    """What this very call gave when it ran among those steps, if it did."""
-    same = (at for at, call in calls_in(steps) if (call["name"], call["args"]) == (name, arguments))
-    return next((steps[at] for at in same if not has_not_run(steps[at])), None)
+def tool_steps(steps: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """The calls and their results, without answers and rejected replies."""
+    return [step for step in steps if step.type == "tool" or calls_of(step)]

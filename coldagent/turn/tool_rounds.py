@@ -2,149 +2,181 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from coldagent.events import Event, ToolCallEvent, ToolResultEvent
 from coldagent.flow import Emitting, Flow, parallel
 from coldagent.memory.calls import (
     Call,
-    delegate_steps,
-    paused_delegate,
-    stand_in,
-    unstarted,
-    waiting,
+    all_calls,
+    calls_in,
+    has_approved_effect,
+    latest_round,
+    pending,
+    with_calls,
+    without_open_calls,
 )
 from coldagent.messages import capped, text_of
 from coldagent.response import ToolExecution
 from coldagent.tools.results import failure
-from coldagent.turn import approval, graph
+from coldagent.turn import graph
 from coldagent.turn.delegate import DelegationTool
 from coldagent.turn.oversight import Delegation
-from coldagent.turn.state import TurnState, earlier_result
 from coldagent.turn.stop import Stop, StoppedError
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Sequence
+    from collections.abc import Collection
 
-    from langchain_core.messages import BaseMessage
+    from langchain_core.messages import AIMessage
     from langchain_core.runnables import RunnableConfig
 
     from coldagent.request import Caller
     from coldagent.tools.toolbox import Toolbox
     from coldagent.turn.oversight import Oversight
+    from coldagent.turn.recorder import Recorder
+    from coldagent.turn.state import TurnState
 
 
 @dataclass
 class ToolRounds:
+    """Runs a turn's tool calls, and has each round stored before and after it runs."""
+
     toolbox: Toolbox
     state: TurnState
+    recorder: Recorder
     caller: Caller
     oversight: Oversight
     executions: list[ToolExecution]
     stop: Stop | None
-    _inherited: Sequence[BaseMessage] = ()
-    """The steps from before the turn failed. None of their calls runs again."""
+
+    def begin(
+        self, reply: AIMessage, broken: Collection[str], config: RunnableConfig
+    ) -> Emitting[Event, None]:
+        """Answer a reply's calls. `broken` has the provider's ids of those with bad arguments."""
+        calls = self.state.begin_round(reply, self.oversight.redactor)
+        return self._answer(calls, config, broken)
 
     def go_on(self, config: RunnableConfig) -> Emitting[Event, None]:
-        """Take up the steps of a turn that was paused or interrupted."""
-        steps, open_ = self.state.steps, unstarted(self.state.steps)
+        """Finish the round that the user's approval, or a graph's `interrupt()`, had paused."""
+        steps = self.state.steps
+        calls = [call for call in latest_round(steps) if call.at >= self.state.inherited]
         if graph.was_paused(steps, graph.task_in(config)):
-            done = (step for at, step in enumerate(steps) if at not in open_)
-            graph.skip_answers(sum(step.response_metadata.get("pauses", 0) for step in done))
-            yield from self.answer(config)
-        elif any(_was_asked_about(steps[at]) for at in open_) and not waiting(steps):
-            yield from self.answer(config)
+            graph.skip_answers(sum(call.pauses for call in calls_in(steps) if not call.task))
+            calls = [call for call in calls if call.task or call.was_skipped]
         else:
-            self._inherited = list(steps)
-            for at, call in open_.items():
-                if _was_asked_about(steps[at]):
-                    steps[at] = stand_in(call, "not run")
+            calls = [call for call in calls if call.state in ("approved", "declined")]
+        yield from self._answer(calls, config)
 
-    def answer(self, config: RunnableConfig, broken: Collection[str] = ()) -> Emitting[Event, None]:
-        """Give the latest round's calls their results, or a stand-in that waits for approval."""
-        state, task, finished = self.state, graph.task_in(config), dict[int, ToolExecution]()
-        calls, known = unstarted(state.steps), dict[int, "BaseMessage | None"]()
-        inner = {index: delegate_steps(state.steps[index]) for index in calls}
-        for index, call in list(calls.items()):  # one at a time, as a person may be asked
-            known[index] = result = yield from self._instead(call, state.steps[index], broken)
-            if result and _was_asked_about(result):
-                state.settle(index, result)
-                del calls[index]
-            else:
-                yield ToolCallEvent(call["id"], call["name"], call["args"])
+    def _answer(
+        self, asked: list[Call], config: RunnableConfig, broken: Collection[str] = ()
+    ) -> Emitting[Event, None]:
+        calls, executions = list[Call](), dict[int, ToolExecution]()
+        for call in asked:  # one at a time, as a person may be asked
+            if (decided := (yield from self._result_without_running(call, broken))) is not None:
+                self.state.update(call := decided)
+            if call.state != "waiting" or call.task:
+                calls.append(call)
+                yield ToolCallEvent(call.id, call.name, call.arguments)
 
-        def answer_one(index: int) -> Flow[ToolResultEvent | None]:
-            call, result, exception = calls[index], known[index], None
-            if not result:
-                result, exception = yield from self._run(index, call, inner[index], config)
-            state.settle(index, result)
-            if _was_asked_about(result):
+        def answer_one(call: Call) -> Flow[ToolResultEvent | None]:
+            exception = None
+            if _is_to_run(call):
+                call, exception = yield from self._run(call, calls, config)
+                self.state.update(call)
+            if not call.result:  # a delegate waits for approval
                 return None
-            text, failed = text_of(capped(result)), getattr(result, "status", None) == "error"
-            finished[index] = ToolExecution(call["name"], call["args"], text, failed, exception)
-            return ToolResultEvent(call["id"], call["name"], text, failed)
+            text, failed = text_of(capped(call.result)), call.state != "done"
+            executions[call.at] = ToolExecution(call.name, call.arguments, text, failed, exception)
+            return ToolResultEvent(call.id, call.name, text, failed)
 
         try:
             # In a graph they take turns, so that each gets the answer to its own `interrupt()`.
-            for batch in [[index] for index in calls] if task else [list(calls)]:
+            for batch in [[call] for call in calls] if graph.task_in(config) else [calls]:
                 if self.stop and self.stop.is_set:
                     raise StoppedError
-                for index in batch:
-                    if not known[index]:
-                        state.start(index, calls[index])
-                yield from parallel([answer_one(index) for index in batch])
+                yield from self._start([call for call in batch if _is_to_run(call)])
+                yield from parallel([answer_one(call) for call in batch])
         finally:
-            self.executions += [finished[index] for index in sorted(finished)]
+            self.executions += [executions[at] for at in sorted(executions)]
+        if not pending(self.state.steps):  # a turn that must wait is stored next anyway
+            yield from self.recorder.after_round()
 
-    def _instead(
-        self, call: Call, so_far: BaseMessage, broken: Collection[str]
-    ) -> Flow[BaseMessage | None]:
-        """The result of a call that is not to run now."""
-        toolbox, oversight = self.toolbox, self.oversight
-        if _was_asked_about(so_far):
-            return approval.declined(call, so_far)
-        if call["id"] in broken:
-            return failure(call, "The arguments are not a valid JSON object.")
-        if result := earlier_result(
-            self._inherited, call["name"], oversight.redactor.value(call["args"])
-        ):
-            copy: dict[str, object] = {
-                "tool_call_id": call["id"],
-                "id": None,
-                "response_metadata": {},
-            }
-            return result.model_copy(update=copy)
-        verdict = yield from toolbox.verdict(
-            call, self.caller, oversight.approvers, oversight.gates
+    def _result_without_running(self, call: Call, broken: Collection[str]) -> Flow[Call | None]:
+        """The call with its result, or waiting for approval. None if it is ready as it is."""
+        oversight, asked = self.oversight, call.as_asked
+        if call.state in ("approved", "declined"):
+            return None
+        if call.provider_id in broken:
+            return call.finished(failure(asked, "The arguments are not a valid JSON object."))
+        inherited = calls_in(self.state.steps[: self.state.inherited], f"{call.id}.")
+        for earlier in reversed(inherited):
+            if (earlier.has_run or earlier.delegate_steps) and earlier.is_repeated_by(call):
+                call = replace(call, delegate_steps=earlier.delegate_steps)
+                if earlier.has_run:
+                    return replace(
+                        earlier,
+                        provider_id=call.provider_id,
+                        arguments=call.arguments,
+                        at=call.at,
+                        pauses=0,
+                    )
+                break
+        verdict = yield from self.toolbox.verdict(
+            asked, self.caller, oversight.approvers, oversight.gates
         )
+        if verdict == "run":
+            return call
         if verdict != "ask":
-            return None if verdict == "run" else verdict
+            return call.finished(verdict)
         if oversight.can_pause:
-            return stand_in(call, "waiting")
-        return failure(call, "This call needs the user's approval, which cannot be asked for here.")
+            return call.moved_to("waiting")
+        reason = "This call needs the user's approval, which cannot be asked for here."
+        return call.finished(failure(asked, reason))
+
+    def _start(self, calls: list[Call]) -> Flow[None]:
+        """The store says that they have started before they do, so that no retry runs them."""
+        if not calls:
+            return
+        steps = list(self.state.steps)
+        for call in calls:
+            inner = with_calls(call.delegate_steps, _started_if_approved)
+            steps[call.at] = replace(call.moved_to("started"), delegate_steps=inner).message()
+        yield from self.recorder.before_round(steps)
+        self.state.steps[:] = steps
 
     def _run(
-        self, index: int, call: Call, inner: list[BaseMessage], config: RunnableConfig
-    ) -> Flow[tuple[BaseMessage, Exception | None]]:
-        delegation = (
-            Delegation(inner)
-            if isinstance(self.toolbox.tool_named(call["name"]), DelegationTool)
-            else None
-        )
+        self, call: Call, round_: list[Call], config: RunnableConfig
+    ) -> Flow[tuple[Call, Exception | None]]:
+        delegation = None
+        if isinstance(self.toolbox.tool_named(call.name), DelegationTool):
+            delegation = Delegation(list(call.delegate_steps))
         for_tool = self.oversight._replace(delegation=delegation).added_to(config, self.caller)
         try:
-            outcome = yield from self.toolbox.run(call, self.caller, for_tool)
+            result, exception = yield from self.toolbox.run(call.as_asked, self.caller, for_tool)
         except Exception as error:
             if graph.is_pause(error):
-                pauses = self.state.steps[index].response_metadata.get("pauses", 0) + 1
-                notes = {"task": graph.task_in(config), "pauses": pauses}
-                self.state.settle(index, stand_in(call, "not run", **notes))
+                self._wait_for_graph(call, round_, graph.task_in(config))
             raise
-        if delegation and not outcome[1] and waiting(delegation.steps):
-            return paused_delegate(call, delegation.steps), None
-        return outcome
+        steps = delegation.steps if delegation else []
+        if pending(steps) and not exception:
+            return replace(call.moved_to("waiting"), delegate_steps=steps), None
+        if not any(map(has_approved_effect, all_calls(steps))):
+            steps = []
+        return replace(call.finished(result), delegate_steps=without_open_calls(steps)), exception
+
+    def _wait_for_graph(self, paused: Call, round_: list[Call], task: str | None) -> None:
+        """The calls that come after it wait too, and so keep their real arguments."""
+        for call in round_:
+            if call.at >= paused.at and _is_to_run(call):
+                pauses = call.pauses + (call is paused)
+                waits = replace(call.moved_to("waiting"), task=task, pauses=pauses)
+                self.state.update(waits if task else call.skipped())
 
 
-def _was_asked_about(result: BaseMessage) -> bool:
-    return result.response_metadata.get("progress") == "waiting"
+def _is_to_run(call: Call) -> bool:
+    return call.is_open or call.was_skipped
+
+
+def _started_if_approved(call: Call) -> Call:
+    return call.moved_to("started") if call.state == "approved" else call

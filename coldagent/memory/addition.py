@@ -1,0 +1,113 @@
+"""Turns that are to be stored, and where they go in the log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from coldagent.errors import RequestError
+from coldagent.memory.calls import all_calls
+from coldagent.memory.log import Tail
+from coldagent.memory.note import Summary
+from coldagent.memory.turns import Turn, approved_part, index_of, new_turn_id, placed
+
+
+class StaleError(RequestError):
+    """A turn that was to be rewritten or replaced has changed meanwhile."""
+
+
+class Layout(NamedTuple):
+    """The newest turns of a log, as they will be after a write."""
+
+    unchanged: list[Turn]
+    written: list[Turn]
+    own: int
+    """The index in `written` of the turn that the write is for."""
+    skip: int = 0
+    """How many messages of the first written turn the store has already."""
+    removed: Sequence[Turn] = ()
+
+    @property
+    def turn(self) -> Turn:
+        return self.written[self.own]
+
+    @property
+    def moves_turns(self) -> bool:
+        """Whether turns that came later are written again."""
+        return self.own + 1 < len(self.written)
+
+
+@dataclass(frozen=True)
+class Addition:
+    """Turns to store, and the state of the conversation that they were made from."""
+
+    basis: Tail
+    turns: Sequence[Turn]
+    continues: Turn | None = None
+    """The last of `turns`, as it was stored before."""
+    replaces: Sequence[Turn] = ()
+    """The first of these must still be there. They go, except for approved calls that ran."""
+    will_replace: bool = False
+    """The last of `turns` is to replace others once it has an answer."""
+    is_import: bool = False
+    trims: bool = True
+    """False while the turn runs, since its size is not known yet."""
+    summaries: Sequence[Summary] = ()
+
+    def laid_out(self, tail: Tail, can_rewrite: bool = True) -> Layout:
+        old, turns = self.continues, list(self.turns)
+        wanted = {turn.version for turn in (*self.replaces, old) if turn}
+        removed = [turn for turn in tail.turns if turn.version in wanted] if wanted else []
+        found = {turn.version for turn in removed}
+        if self.replaces and self.replaces[0].version not in found:
+            raise StaleError("The turn to replace was changed or removed meanwhile.")
+        if old and old.version not in found and not _was_trimmed(old, tail):
+            raise StaleError("Another request has continued, replaced or removed this turn.")
+        if old and not can_rewrite:
+            return _appended(turns[-1], old, tail)
+        if not removed:
+            return Layout(tail.turns, placed(turns, tail.cursor.end), len(turns) - 1)
+        at, first = index_of(removed[0].id, tail.turns), removed[0]
+        replaced = [turn for turn in removed if not (old and turn.version == old.version)]
+        turns = approved_parts(replaced, turns[-1].messages) + turns
+        later = [turn for turn in tail.turns[at:] if turn.version not in found]
+        skip = _unchanged_messages(first, turns[0])
+        written = placed([*turns, *later], first.start)
+        return Layout(tail.turns[:at], written, len(turns) - 1, skip, removed)
+
+
+def approved_parts(replaced: Sequence[Turn], new_steps: Sequence[BaseMessage]) -> list[Turn]:
+    """What stays of the replaced turns. One whose calls are among the new steps goes whole."""
+    taken = {call.id for call in all_calls(new_steps)} if replaced else set()
+    parts = []
+    for part in filter(None, map(approved_part, replaced)):
+        if any(call.id not in taken for call in all_calls(part.messages) if call.user_approved):
+            parts.append(part)
+    return parts
+
+
+def _was_trimmed(turn: Turn, tail: Tail) -> bool:
+    return turn.start < tail.first and index_of(turn.id, tail.turns) < 0
+
+
+def _unchanged_messages(old: Turn, new: Turn) -> int:
+    """The last message always counts as changed, since its record holds the turn's status."""
+    if (old.id, old.metadata, old.fingerprint) != (new.id, new.metadata, new.fingerprint):
+        return 0
+    count = 0
+    for before, after in zip(old.messages, new.messages[:-1], strict=False):
+        if before != after:
+            break
+        count += 1
+    return count
+
+
+def _appended(turn: Turn, old: Turn, tail: Tail) -> Layout:
+    """For a store that can only append: the rest of the turn, or else all of it again."""
+    stored = len(old.messages)
+    is_last = tail.turns[-1].version == old.version
+    if is_last and old.messages[-1].type == "tool" and len(turn.messages) > stored:
+        return Layout(tail.turns[:-1], placed([turn], old.start), 0, skip=stored)
+    again = replace(turn, id=new_turn_id(tail.cursor.end))
+    return Layout(tail.turns, placed([again], tail.cursor.end), 0)

@@ -1,0 +1,47 @@
+"""Which unfinished turns retention must spare."""
+
+import time
+from collections.abc import Iterable
+
+from coldagent.memory.addition import Layout
+from coldagent.memory.log import Tail
+from coldagent.memory.note import Hold
+from coldagent.memory.turns import Turn
+
+CONTINUE_SECONDS = 15 * 60
+"""For how long after its latest step the same question continues an unfinished turn."""
+
+
+def retry_deadline(turn: Turn) -> float:
+    """As a Unix time."""
+    return turn.created_at.timestamp() + turn.duration + CONTINUE_SECONDS if turn.created_at else 0
+
+
+def live(holds: Iterable[Hold]) -> list[Hold]:
+    return [hold for hold in holds if hold.until is None or hold.until > time.time()]
+
+
+def holds_for_waiting(turns: Iterable[Turn]) -> tuple[Hold, ...]:
+    """A turn that is to replace others also holds those, and the history before them."""
+    return tuple(
+        Hold(turn.id, turn.member, 0 if turn.request.get("replace") else turn.start, None)
+        for turn in turns
+        if turn.request
+    )
+
+
+def holds_after(now: Tail, layout: Layout, will_replace: bool, is_shared: bool) -> tuple[Hold, ...]:
+    """The conversation's holds once this write is applied."""
+    turn, start = layout.turn, layout.written[0].start
+    ended = {each.id for each in (*layout.removed, turn)}
+    holds = {}
+    for hold in live(now.note.holds):
+        if hold.turn_id not in ended:  # a later turn may have moved as far back as `start`
+            holds[hold.turn_id] = hold._replace(keep_from=min(hold.keep_from, start))
+    # Without sharing, only the user's next question trims, and that ends the right to retry.
+    if turn.status != "complete" and (will_replace or is_shared):
+        keep_from = 0 if will_replace else turn.start
+        holds[turn.id] = Hold(turn.id, turn.member, keep_from, retry_deadline(turn))
+    for hold in holds_for_waiting([*layout.unchanged, *layout.written]):
+        holds[hold.turn_id] = hold
+    return tuple(holds.values())

@@ -1,0 +1,229 @@
+"""Storing a running turn: before each round of tools, after it, and when the turn ends."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import RunnableConfig
+
+from coldagent.errors import StoreError
+from coldagent.flow import Flow, shielded
+from coldagent.memory.addition import Addition, StaleError
+from coldagent.memory.budget import WindowEdge
+from coldagent.memory.calls import Call, calls_in, pending, with_calls
+from coldagent.memory.history import History
+from coldagent.memory.turns import Status, Turn, index_of, new_turn_id
+from coldagent.response import Usage
+from coldagent.stores.codec import new_id
+from coldagent.turn import approval
+from coldagent.turn.opening import Opening, saved_request
+from coldagent.turn.oversight import Oversight
+from coldagent.turn.stored_form import StoredForm
+
+SUMMARY_CALLS = 4
+"""Bounds how long one user waits while a backlog of turns is summarised."""
+logger = logging.getLogger("coldagent")
+
+
+class Recorder:
+    """Keeps the store's copy of one turn up to date. Each write rewrites that copy."""
+
+    def __init__(
+        self,
+        history: History | None,
+        start: Opening,
+        form: StoredForm,
+        edge: WindowEdge,
+        replies: list[AIMessage],
+        parent: Oversight | None = None,
+        summary_calls: int = SUMMARY_CALLS,
+    ) -> None:
+        """`history` is None for a stateless agent. The summary's model calls join `replies`."""
+        self._history, self._start, self._form, self._edge = history, start, form, edge
+        self._replies, self._parent, self._summary_calls = replies, parent, summary_calls
+        self._addition, self._borrowed = start.addition, start.borrowed
+        self._can_rewrite = bool(history and history.log.store.can_trim)
+        self._has_started_calls = self._has_written = self._has_ended = False
+        self._answer: AIMessage | None = None
+
+    def before_round(self, steps: list[BaseMessage]) -> Flow[None]:
+        """Raises if the calls must not run: the store is down, or another request has the turn."""
+        if self._can_rewrite:
+            yield from self._claim(steps)
+        self._has_started_calls = True
+
+    def after_round(self) -> Flow[None]:
+        steps = self._start.state.steps
+        if not self._can_rewrite:
+            return
+        if self._has_started_calls:
+            with suppress(StaleError, StoreError):  # the next write meets the same and reports it
+                yield from self._write_or_merge(steps, None, "interrupted", {})
+        elif self._start.request.answers:  # every call was declined
+            yield from self._claim(steps)
+
+    def finish(
+        self, answer: AIMessage | None, status: Status, config: RunnableConfig
+    ) -> Flow[Turn | None]:
+        """The turn as it is stored, or None if it is not."""
+        request, steps = self._start.request, approval.reopened(self._start.state.steps)
+        self._has_ended = True
+        if pending(steps):
+            answer, status = None, "interrupted"
+        elif request.replace and not (answer or self._has_started_calls):
+            return None
+        try:
+            return (yield from self._write_or_merge(steps, answer, status, config))
+        except StaleError:
+            if request.replace or status == "interrupted":
+                raise
+        return (yield from self._write_apart(answer, status))
+
+    def after_failure(self) -> Flow[None]:
+        """Store what became of the calls. A turn that fails before any call stores nothing."""
+        steps, self._has_ended = approval.reopened(self._start.state.steps), True
+        if (self._has_started_calls or self._has_written) and not self._answer:
+            yield from _quietly(self._write_or_merge(steps, None, "interrupted", {}))
+
+    def after_cancellation(self) -> Flow[None]:
+        """The caller did not get the stored answer, so their retry is to continue this turn."""
+        if self._answer and self._can_rewrite:
+            yield from _quietly(
+                self._write(self._start.state.steps, self._answer, "interrupted", {})
+            )
+
+    def _claim(self, steps: list[BaseMessage]) -> Flow[None]:
+        """Of requests that race to answer one call, only the first gets past this."""
+        is_answering = self._start.request.answers and not self._has_written
+        try:
+            stored = yield from self._write(steps, None, "interrupted", {})
+        except StaleError:
+            if not is_answering:
+                raise
+            stored = None
+        if is_answering and not stored:
+            raise approval.nothing_waits()
+
+    def _write_or_merge(
+        self,
+        steps: list[BaseMessage],
+        answer: AIMessage | None,
+        status: Status,
+        config: RunnableConfig,
+    ) -> Flow[Turn | None]:
+        try:
+            return (yield from self._write(steps, answer, status, config))
+        except StaleError:
+            if self._history and self._has_started_calls:
+                yield from _add_outcomes(self._history, self._form.steps(steps))
+            raise
+
+    def _write(
+        self,
+        steps: list[BaseMessage],
+        answer: AIMessage | None,
+        status: Status,
+        config: RunnableConfig,
+    ) -> Flow[Turn | None]:
+        history, parent, addition = self._history, self._parent, self._addition
+        can_wait = not (parent and parent.delegation)
+        if parent and parent.delegation:  # the parent's turn waits in its place
+            parent.delegation.steps = self._form.steps(steps)
+            if pending(steps) and not self._has_started_calls:
+                return None
+        if not history or (parent and (yield from parent.was_erased())):
+            return None
+        # Turns are replaced only once there is an answer. Until then, borrowed steps stay theirs.
+        if addition.replaces and not answer:
+            addition = replace(addition, replaces=(), will_replace=True, summaries=())
+        own_steps = steps[self._borrowed :] if addition.will_replace else steps
+        turn = self._turn(own_steps, answer, status, can_wait)
+        addition, summaries = yield from history.keeper.with_cut(
+            history.log,
+            replace(
+                addition,
+                turns=[*map(self._form.earlier, addition.turns), turn],
+                trims=self._has_ended,
+            ),
+            self._edge,
+            config,
+            self._summary_calls if status == "complete" else 0,
+        )
+        self._replies += summaries
+        addition.turns[-1].usage = sum(map(Usage.of, self._replies), self._start.turn.usage)
+        # If it were cancelled halfway, no one would know whether the store has it.
+        return (yield from shielded(self._save(history, addition, answer)))
+
+    def _save(
+        self, history: History, addition: Addition, answer: AIMessage | None
+    ) -> Flow[Turn | None]:
+        if not (stored := (yield from history.save(addition))):
+            return None
+        replaces = self._addition.replaces if addition.will_replace else ()
+        self._addition = Addition(stored.tail, [], stored.turn, replaces)
+        self._has_written = True
+        self._answer = answer
+        return stored.turn
+
+    def _turn(
+        self, steps: list[BaseMessage], answer: AIMessage | None, status: Status, can_wait: bool
+    ) -> Turn:
+        start, duration = self._start, 0.0
+        messages, fingerprint = self._form.turn(steps, answer, status, can_wait, self._can_rewrite)
+        if status != "complete" and start.turn.created_at:
+            duration = (datetime.now(UTC) - start.turn.created_at).total_seconds()
+        is_waiting = can_wait and status == "interrupted" and pending(steps)
+        return replace(
+            start.turn,
+            messages=messages,
+            status=status,
+            request=saved_request(start, self._form.redactor) if is_waiting else None,
+            fingerprint=fingerprint,
+            duration=round(duration, 3),
+            version=new_id(),
+        )
+
+    def _write_apart(self, answer: AIMessage | None, status: Status) -> Flow[Turn | None]:
+        """Another request has the turn and its steps. This answer becomes a turn of its own."""
+        if not (self._history and answer):
+            return None
+        tail = yield from self._history.load()
+        if index_of(self._start.turn.id, tail.turns) < 0:  # it was undone, or replaced
+            return None
+        self._start.turn = replace(self._start.turn, id=new_turn_id(tail.cursor.end))
+        self._addition = Addition(tail, [])
+        return (yield from self._write([], answer, status, {}))
+
+
+def _add_outcomes(history: History, steps: Sequence[BaseMessage]) -> Flow[None]:
+    """Another request took over while these calls ran, and has them as started."""
+    outcomes = {call.id: call for call in calls_in(steps) if call.result}
+
+    def with_outcome(call: Call) -> Call:
+        if call.state != "started" or call.id not in outcomes:
+            return call
+        return replace(outcomes[call.id], provider_id=call.provider_id, at=call.at)
+
+    for _ in history.log.attempts():
+        tail = yield from history.load()
+        for turn in history.own_turns(tail):
+            if (messages := with_calls(turn.messages, with_outcome)) != turn.messages:
+                updated = replace(turn, messages=messages, version=new_id())
+                with suppress(StaleError):
+                    yield from history.save(Addition(tail, [updated], continues=turn))
+                break
+        else:
+            return
+
+
+def _quietly(write: Flow[Turn | None]) -> Flow[None]:
+    """The caller must get the error that ended the turn, and not this write's."""
+    try:
+        yield from write
+    except StaleError:
+        pass
+    except Exception as error:
+        logger.error("An interrupted turn was not brought up to date: %s.", type(error).__name__)

@@ -1,0 +1,71 @@
+"""A running turn's messages as they are stored: redacted, and without what is not needed again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from langchain_core.messages import AIMessage, BaseMessage
+
+from coldagent.memory.calls import Call, calls_in, has_approved_effect, with_calls
+from coldagent.memory.fingerprints import fingerprint
+from coldagent.memory.redaction import Redactor
+from coldagent.memory.turns import Status, Turn
+from coldagent.messages import calls_of, for_storage, with_text
+from coldagent.turn.opening import Opening
+from coldagent.turn.state import tool_steps
+
+
+class StoredForm:
+    """Converts one turn's messages for each of its writes."""
+
+    def __init__(self, start: Opening, redactor: Redactor, hides_remarks: bool = False) -> None:
+        """Remarks are what the model says beside its calls, unseen by output guardrails."""
+        self.redactor, self._hides_remarks = redactor, hides_remarks
+        self._question, self._fingerprint = start.state.question[-1], start.turn.fingerprint
+        self._converted: dict[tuple[int, bool], tuple[BaseMessage, BaseMessage]] = {}
+
+    def earlier(self, turn: Turn) -> Turn:
+        """A turn that came with the request."""
+        return replace(turn, messages=[self._message(each, True) for each in turn.messages])
+
+    def steps(self, steps: Sequence[BaseMessage], is_finished: bool = False) -> list[BaseMessage]:
+        return [self._step(step, is_finished) for step in tool_steps(steps)]
+
+    def turn(
+        self,
+        steps: Sequence[BaseMessage],
+        answer: AIMessage | None,
+        status: Status,
+        can_wait: bool,
+        can_rewrite: bool,
+    ) -> tuple[list[BaseMessage], str]:
+        """The turn's messages, and its question's fingerprint if a later request may need it."""
+        question, kept = (
+            self._step(self._question, True),
+            self.steps(steps, status != "interrupted"),
+        )
+        said = [self._message(answer, True)] if answer else []
+        if status == "complete":
+            may_go_on = any(map(has_approved_effect, calls_in(kept)))
+        else:
+            may_go_on = bool(kept) or status == "interrupted"
+
+        def settled(call: Call) -> Call:
+            # Real arguments are stored only where a later write will remove them.
+            if call.is_open and not (can_rewrite and (can_wait or call.task)):
+                return call.skipped()
+            return call if may_go_on else replace(call, fingerprint="")
+
+        if may_go_on and not self._fingerprint:
+            self._fingerprint = fingerprint(self._question.content, question.content)
+        return [question, *with_calls(kept, settled), *said], self._fingerprint if may_go_on else ""
+
+    def _step(self, step: BaseMessage, is_finished: bool) -> BaseMessage:
+        """Every write has all the steps so far, and each is redacted only once."""
+        key = id(step), is_finished and step.type == "ai"
+        if key not in self._converted:
+            shown = with_text(step, "") if self._hides_remarks and calls_of(step) else step
+            self._converted[key] = step, self._message(shown, is_finished)  # `step` keeps its id
+        return self._converted[key][1]
+
+    def _message(self, message: BaseMessage, is_finished: bool) -> BaseMessage:
+        return self.redactor.message(for_storage(message, is_finished))
