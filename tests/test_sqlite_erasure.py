@@ -12,7 +12,7 @@ from coldagent.flow import run
 from coldagent.stores import sqlite
 from coldagent.stores.contract import Address, Write
 from harness import faults
-from tests.support.helpers import scripted, stored
+from tests.support.helpers import KEY, scripted, stored
 
 ADA = Address("", "ada")
 
@@ -111,3 +111,27 @@ def test_processes_that_erase_at_once_all_succeed(agent):
 
     faults.join([faults.fork(work, user) for user in range(4)], 60)
     assert not is_on_disk("tulip")
+
+
+def test_undo_and_replace(agent):
+    agent.chat("daisy", "ada"), agent.chat("tulip", "ada")
+    agent.memory.undo("ada")
+    assert not is_on_disk("tulip")
+    agent.chat("rose", "ada", replace=agent.chat("lupin", "ada").turn_id)
+    assert (is_on_disk("lupin"), is_on_disk("daisy")) == (False, True)
+
+
+def test_a_title_and_metadata(agent):
+    turn = agent.chat("hello", "ada", metadata={"flower": "tulip"}).turn_id
+    agent.memory.set_title("lupin", "ada")
+    agent.memory.annotate(turn, {"flower": None}, "ada")
+    assert not is_on_disk("tulip")
+    agent.memory.set_title("rose", "ada")
+    assert not is_on_disk("lupin")
+
+
+def test_rekey(agent, sqlite_url):
+    agent.chat("tulip", "ada")
+    with scripted(memory={"persistent_store": sqlite_url, "encryption_key": KEY})[0] as sealed:
+        sealed.memory.rekey("ada", from_plain=True)
+        assert not is_on_disk("tulip")
