@@ -27,7 +27,7 @@ SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
     "Middleware": "middleware.MemoryMiddleware",
     "Stored data": "memory.controls.Memory memory.preferences.Preferences memory.history.History "
-    "memory.turns.Turn memory.transcript.Conversation memory.quotes.Said",
+    "memory.turns.Turn response.TurnCall memory.transcript.Conversation memory.quotes.Said",
     "Responses": "ChatResponse response.Usage response.ToolExecution response.PendingCall "
     "response.Preview",
     "Streams": "streams.ChatStream streams.AsyncChatStream events.TextEvent events.ReasoningEvent "
@@ -43,8 +43,8 @@ IMPORTED_BY_MODULE = ("testing.", "middleware.")
 INTERNAL = re.compile(
     r"\w+\.(_.*|config_specs|model_config|model_post_init|settings_customise_sources)"
     r"|Caller\.with_context|Usage\.of|Memory\.has_anonymous_data|ScriptedChatModel\.bind_tools"
-    r"|History\.(load|save|turns_from|latest)|Said\.(position|heading|order|counted|speaker|quote.*)"
-    r"|Turn\.(member|window_from|request|version|start|stored_bytes|derived|end|sent|memo)"
+    r"|History\.(load|save|turns_from|own_turns)|Said\.(position|heading|order|counted|speaker|quote.*)"
+    r"|Turn\.(member|window_from|request|version|pending|fingerprint|duration|start|stored_bytes|derived|end|sent|memo)"
     r"|MemoryMiddleware\.(state_schema|a?(before_agent|wrap_model_call|after_agent))"
     r"|StoreContract\.(?!history_only).*"
 )
