@@ -10,6 +10,11 @@ import time
 from benchmarks.report import table
 from harness import faults, servers
 
+RETRIED = [
+    ("100 kills", faults.kill_and_retry, 100),
+    ("1,000 timeouts", faults.time_out_and_retry, 1000),
+]
+
 
 @contextlib.contextmanager
 def every_store():
@@ -40,6 +45,10 @@ def main():
         print(table(["", "conversations", "stored", "lost", "seconds"], lines), flush=True)
         lines = [[name, *faults.kill_writers(url, 100).values()] for name, url in stores.items()]
         print(table(["100 kills", "stored", "lost"], lines), flush=True)
+        for label, scenario, times in RETRIED:
+            results = {name: scenario(url, times) for name, url in stores.items()}
+            lines = [[name, *result.values()] for name, result in results.items()]
+            print(table([label, *results["Redis"]], lines), flush=True)
         lines = [[name, *scenario(5).values()] for name, scenario in faults.FAULTS.items()]
         print(table(["5 times each", "stored", "lost", "`StoreError`s", "slowest turn, s"], lines))
 

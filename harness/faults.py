@@ -1,5 +1,7 @@
 """Load and faults on real stores. The tests run them briefly, and the benchmarks at length."""
 
+import asyncio
+import itertools
 import multiprocessing
 import os
 import random
@@ -7,6 +9,7 @@ import re
 import resource
 import signal
 import sqlite3
+import tempfile
 import threading
 import time
 import uuid
@@ -119,6 +122,102 @@ def kill_writers(url, times):
             writer.join()
         agent.chat("ada afterwards", "ada")
         return audit(agent, ["ada"], acknowledged)
+
+
+def _paying_agent(url, ledger, retried):
+    """Its tool appends a line to the ledger, which outlasts the process."""
+
+    def note(text: str) -> str:
+        os.write(ledger.fileno(), f"{text}\n".encode())
+        return text
+
+    def reply(prompt):
+        """On a retry it repeats its call, as a model that had lost track would."""
+        asked = max(at for at, message in enumerate(prompt) if message.type == "human")
+        question = prompt[asked].text
+        is_retrying = question in retried
+        retried.discard(question)
+        if is_retrying or asked == len(prompt) - 1:
+            return {**tool_call("note", text=question), "id": "call_0"}
+        return f"re: {question}"
+
+    memory = {"persistent_store": url, "max_messages": 4, "keep_messages": "all"}
+    return Agent(
+        chat_model=Forgetful(reply), chat_memory=memory, tools=[note], name=uuid.uuid4().hex
+    )
+
+
+def _runs(agent, ledger, retries):
+    ledger.seek(0)
+    runs, turns = Counter(ledger.read().splitlines()), agent.memory.turns("ada")
+    assert {turn.status for turn in turns} == {"complete"}, "a retry left its turn unfinished"
+    asked = Counter(turn.messages[0].text for turn in turns)
+    return {
+        "retries": retries,
+        "unknown": sum(call.state == "started" for turn in turns for call in turn.calls),
+        "runs doubled": runs.total() - len(runs),
+        "turns doubled": asked.total() - len(asked),
+    }
+
+
+def kill_and_retry(url, times):
+    """Each kill cuts a turn short. Unless the store has its answer, the question is asked again."""
+    chance, retries = random.Random(3), 0
+
+    def write(round_, pipe):
+        for number in range(10**6):
+            os.write(pipe, f"{(question := f'ada {round_}.{number}')}\n".encode())
+            agent.chat(question, "ada")
+
+    with (
+        tempfile.TemporaryFile("a+") as ledger,
+        _paying_agent(url, ledger, again := set()) as agent,
+    ):
+        for round_ in range(times):
+            reading, writing = os.pipe()
+            writer = fork(write, round_, writing)
+            os.close(writing)
+            with open(reading) as lines:
+                begun = [lines.readline(), lines.readline()]
+                time.sleep(chance.uniform(0, 0.02))
+                os.kill(writer.pid, signal.SIGKILL)
+                question = [*begun, *lines][-1].strip()
+            writer.join()
+            time.sleep(0.02)  # the server may still be applying the last write that it was sent
+            (latest,) = agent.memory.turns("ada", limit=1)
+            if (latest.messages[0].text, latest.status) != (question, "complete"):
+                retries += 1
+                again.add(question)
+                agent.chat(question, "ada")
+        return _runs(agent, ledger, retries)
+
+
+def time_out_and_retry(url, times):
+    """`asyncio.wait_for` ends that many turns at a random moment, and each is asked again."""
+    chance = random.Random(4)
+
+    async def main():
+        seconds, timeouts = 0.01, 0
+        for number in itertools.count():
+            question, started = f"ada {number}", time.perf_counter()
+            try:
+                await asyncio.wait_for(
+                    agent.achat(question, "ada"), chance.uniform(0, 1.2) * seconds
+                )
+                seconds = time.perf_counter() - started
+            except TimeoutError:
+                again.add(question)
+                await agent.achat(question, "ada")
+                seconds, timeouts = 1.02 * seconds, timeouts + 1
+            if timeouts == times:
+                return
+
+    with (
+        tempfile.TemporaryFile("a+") as ledger,
+        _paying_agent(url, ledger, again := set()) as agent,
+    ):
+        asyncio.run(main())
+        return _runs(agent, ledger, times)
 
 
 class Load:

@@ -30,6 +30,13 @@ def test_killed_writers_leave_whole_turns(request, store):
     assert (result["stored"] > 5, result["lost"]) == (True, 0)
 
 
+@pytest.mark.parametrize("store", ["redis_url", "postgres_url", "sqlite_url", "memcached_url"])
+@pytest.mark.parametrize(("scenario", "times"), [("kill_and_retry", 5), ("time_out_and_retry", 40)])
+def test_a_retry_doubles_nothing(request, store, scenario, times):
+    result = getattr(faults, scenario)(request.getfixturevalue(store), times)
+    assert (result["runs doubled"], result["turns doubled"]) == (0, 0)
+
+
 @pytest.mark.parametrize("fault", faults.FAULTS)
 def test_a_fault_loses_no_acknowledged_turn_and_the_agent_recovers(fault):
     result = faults.FAULTS[fault](times=1)
