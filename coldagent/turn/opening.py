@@ -234,4 +234,4 @@ def _steps_that_ran(turn: Turn) -> list[BaseMessage]:
 def _end_waiting(history: History, tail: Tail, turn: Turn, is_replaced: bool) -> Flow[None]:
     end = without_open_calls if is_replaced else approval.declined_by_a_new_message
     ended = replace(turn, messages=end(turn.messages), request=None, version=new_id())
-    yield from history.save(Addition(tail, [ended], continues=turn))
+    yield from history.save(Addition(tail, [ended], continues=turn, trims=False))

@@ -1,0 +1,22 @@
+"""The record of a call stays true when requests overlap, or when one ends another's wait."""
+
+from coldagent.testing import tool_call
+from tests.support.helpers import scripted
+
+
+def pay() -> str:
+    return "Paid."
+
+
+def calls(agent):
+    return [(call.name, call.state) for turn in agent.memory.turns("ada") for call in turn.calls]
+
+
+def test_ending_a_waiting_edit_does_not_trim_the_turn_that_is_edited_again():
+    replies = ["One.", "Two.", tool_call("pay"), "Three."]
+    agent, _ = scripted(replies, memory={"max_messages": 4}, tools=[pay], needs_approval="pay")
+    first = agent.chat("First", "ada").turn_id
+    agent.chat("Second", "ada")
+    assert agent.chat("Pay", "ada", replace=first).pending
+    agent.chat("Do not pay", "ada", replace=first)
+    assert [turn.messages[0].text for turn in agent.memory.turns("ada")] == ["Do not pay"]
