@@ -1,5 +1,7 @@
 """The record of a call stays true when requests overlap, or when one ends another's wait."""
 
+from contextvars import Context
+
 from coldagent.testing import tool_call
 from tests.support.helpers import scripted
 
@@ -20,3 +22,19 @@ def test_ending_a_waiting_edit_does_not_trim_the_turn_that_is_edited_again():
     assert agent.chat("Pay", "ada", replace=first).pending
     agent.chat("Do not pay", "ada", replace=first)
     assert [turn.messages[0].text for turn in agent.memory.turns("ada")] == ["Do not pay"]
+
+
+def test_a_delegates_payment_stays_listed_when_its_own_turn_is_taken_over():
+    def answer_after_a_rival(_):
+        Context().run(clerk.chat, "Pay", "ada")  # not as a part of this run
+        return "Paid."
+
+    replies = [tool_call("pay"), answer_after_a_rival, "It is paid."]
+    clerk, _ = scripted(replies, name="clerk", tools=[pay])
+    agent, _ = scripted(
+        [tool_call("clerk", message="Pay"), "Done."], tools=[clerk], needs_approval="pay"
+    )
+    (call,) = agent.chat("Go", "ada").pending
+    agent.resume({call.id: True}, "ada")
+    assert len(clerk.memory.turns("ada")) == 2
+    assert calls(agent) == [("clerk", "done"), ("pay", "done")]

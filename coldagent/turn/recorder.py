@@ -128,12 +128,21 @@ class Recorder:
         status: Status,
         config: RunnableConfig,
     ) -> Flow[Turn | None]:
-        history, parent, addition = self._history, self._parent, self._addition
-        can_wait = not (parent and parent.delegation)
-        if parent and parent.delegation:  # the parent's turn waits in its place
-            parent.delegation.steps = self._form.steps(steps)
+        if self._parent and self._parent.delegation:  # the parent's turn waits in its place
+            self._parent.delegation.steps = self._form.steps(steps)
             if pending(steps) and not self._has_started_calls:
                 return None
+        return (yield from self._write_own_log(steps, answer, status, config))
+
+    def _write_own_log(
+        self,
+        steps: list[BaseMessage],
+        answer: AIMessage | None,
+        status: Status,
+        config: RunnableConfig,
+    ) -> Flow[Turn | None]:
+        history, parent, addition = self._history, self._parent, self._addition
+        can_wait = not (parent and parent.delegation)
         if not history or (parent and (yield from parent.was_erased())):
             return None
         # Turns are replaced only once there is an answer. Until then, borrowed steps stay theirs.
@@ -195,7 +204,7 @@ class Recorder:
             return None
         self._start.turn = replace(self._start.turn, id=new_turn_id(tail.cursor.end))
         self._addition = Addition(tail, [])
-        return (yield from self._write([], answer, status, {}))
+        return (yield from self._write_own_log([], answer, status, {}))
 
 
 def _add_outcomes(history: History, steps: Sequence[BaseMessage]) -> Flow[None]:
