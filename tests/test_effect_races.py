@@ -2,6 +2,9 @@
 
 from contextvars import Context
 
+import pytest
+
+from coldagent import RequestError
 from coldagent.testing import tool_call
 from tests.support.helpers import scripted
 
@@ -38,3 +41,17 @@ def test_a_delegates_payment_stays_listed_when_its_own_turn_is_taken_over():
     agent.resume({call.id: True}, "ada")
     assert len(clerk.memory.turns("ada")) == 2
     assert calls(agent) == [("clerk", "done"), ("pay", "done")]
+
+
+def test_a_delegate_that_is_overtaken_before_it_can_wait_is_not_left_as_started():
+    def call_after_a_rival(_):
+        Context().run(agent.chat, "Go", "ada")
+        return tool_call("pay")
+
+    clerk, _ = scripted(call_after_a_rival, name="clerk", tools=[pay])
+    agent, _ = scripted(
+        [tool_call("clerk", message="Pay"), "Soon."], tools=[clerk], needs_approval="pay"
+    )
+    with pytest.raises(RequestError, match="Another request"):
+        agent.chat("Go", "ada")
+    assert calls(agent) == [("clerk", "failed"), ("pay", "failed")]

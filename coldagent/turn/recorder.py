@@ -13,7 +13,7 @@ from coldagent.errors import StoreError
 from coldagent.flow import Flow, shielded
 from coldagent.memory.addition import Addition, StaleError
 from coldagent.memory.budget import WindowEdge
-from coldagent.memory.calls import Call, calls_in, pending, with_calls
+from coldagent.memory.calls import Call, calls_in, pending, with_calls, without_open_calls
 from coldagent.memory.history import History
 from coldagent.memory.turns import Status, Turn, index_of, new_turn_id
 from coldagent.response import Usage
@@ -209,7 +209,7 @@ class Recorder:
 
 def _add_outcomes(history: History, steps: Sequence[BaseMessage]) -> Flow[None]:
     """Another request took over while these calls ran, and has them as started."""
-    outcomes = {call.id: call for call in calls_in(steps) if call.result}
+    outcomes = {call.id: call for call in calls_in(without_open_calls(steps)) if call.result}
 
     def with_outcome(call: Call) -> Call:
         if call.state != "started" or call.id not in outcomes:
