@@ -194,7 +194,7 @@ def clerk_reply(prompt):
 
 
 def any_way(random):
-    trouble = random.choice([None] * 7 + TROUBLES)
+    trouble = random.choice([None] * 7 + TROUBLES + ["overtaken"] * 4)
     at = random.randrange(25) if trouble == "cancelled" else random.choice([0, 0, 1, 1, 2, 3])
     return Way(trouble, at, random.random() < 0.5, random.random() < 0.7, random.choice(ACTIONS))
 
