@@ -13,10 +13,10 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from langchain_core.exceptions import ModelError
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from starlette.types import Receive, Scope, Send
 
 from coldagent import Agent, Caller, ColdAgentError, RequestError
+from coldagent.memory.turns import Turn
 from coldagent.streams import AsyncChatStream
 
 PAGE_SIZE = 20
@@ -78,23 +78,28 @@ async def transcript(chat: str, user: User, before: str | None = None) -> Json:
                 "status": turn.status,
                 "rating": turn.metadata.get("rating"),
                 "question": turn.messages[0].text,
-                "events": [event for message in turn.messages for event in as_events(message)],
+                "events": list(as_events(turn)),
             }
             for turn in turns[-PAGE_SIZE:]
         ],
     }
 
 
-def as_events(message: BaseMessage) -> Iterator[Json]:
-    """A stored message in the shape of a stream's events, so the page draws both one way."""
-    if isinstance(message, AIMessage):
-        if message.text:
-            yield {"type": "text", "text": message.text}
-        for call in message.tool_calls:
-            yield {**call, "type": "tool_call", "arguments": call["args"]}
-    elif isinstance(message, ToolMessage):
-        outcome = {"result": message.text, "is_error": message.status == "error"}
-        yield {"type": "tool_result", "id": message.tool_call_id, **outcome}
+def as_events(turn: Turn) -> Iterator[Json]:
+    """A stored turn in the shape of a stream's events, so the page draws both one way."""
+    for call in turn.calls:
+        yield {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+        if call.state in ("done", "failed", "declined"):
+            result = "Declined." if call.state == "declined" else call.result
+            yield {
+                "type": "tool_result",
+                "id": call.id,
+                "result": result,
+                "is_error": call.state != "done",
+            }
+    said = [message.text for message in turn.messages if message.type == "ai" and message.text]
+    if said:
+        yield {"type": "text", "text": "\n\n".join(said)}
 
 
 @app.post("/api/chats/{chat}/turns")
