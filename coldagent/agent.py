@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import (
     ConfigurableFieldSpec,
     Runnable,
+    RunnableBinding,
     RunnableConfig,
     RunnableWithFallbacks,
 )
@@ -249,6 +250,12 @@ class Agent(Runnable[RequestLike, AIMessage]):
         """The async form of `stream`."""
         return self.runnable.astream(input, _checked(config), **kwargs)
 
+    def with_config(
+        self, config: RunnableConfig | None = None, **keys: Any
+    ) -> Runnable[RequestLike, AIMessage]:
+        """The agent with LangChain's config bound to `invoke`, `chat`, `preview` and `resume`."""
+        return _WithConfig(bound=self, config=cast("RunnableConfig", {**(config or {}), **keys}))
+
     def with_fallbacks(
         self, fallbacks: Sequence[Runnable[RequestLike, AIMessage]], **options: Any
     ) -> RunnableWithFallbacks[RequestLike, AIMessage]:
@@ -287,6 +294,19 @@ class Agent(Runnable[RequestLike, AIMessage]):
 
     def _description(self) -> dict[str, object]:
         return self._assistant.description() | self._archive.description()
+
+
+class _WithConfig(RunnableBinding[RequestLike, AIMessage]):
+    """The stock class would hand out a `memory` that ignores the bound user."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("memory", "preferences") and "session_id" in self.config.get(
+            "configurable", {}
+        ):
+            raise AttributeError(
+                f"A bound user does not apply to .{name}. Use the agent's own, and pass the user."
+            )
+        return super().__getattr__(name)
 
 
 class _WithFallbacks(RunnableWithFallbacks[RequestLike, AIMessage]):

@@ -38,6 +38,11 @@ def test_an_argument_comes_before_the_config_and_a_lost_user_is_refused():
         bound(agent, None).chat("hi")
 
 
+def test_memory_is_not_taken_for_the_bound_users():
+    with pytest.raises(AttributeError, match="pass the user"):
+        bound(scripted()[0], "ada").with_config(tags=["x"]).memory.forget()
+
+
 def test_a_bound_agent_resumes():
     agent, _ = scripted([tool_call("add", a=1), "Done."], tools=[add], needs_approval="add")
     (call,) = bound(agent, "ada").chat("Add").pending
