@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from coldagent.memory.calls import Call, calls_in, with_calls
+from coldagent.memory.calls import Call, all_calls, calls_in, with_calls
 from coldagent.memory.note import Summary
 from coldagent.memory.turns import Turn, index_of, position_in
 
@@ -39,7 +39,7 @@ def merged_turns(stored: list[Turn], exported: list[Turn], was_trimmed: bool) ->
     only_theirs = [turn for turn in exported if turn.id not in ours]
     for own, others in (only_ours, only_theirs), (only_theirs, only_ours):
         for turn in own:
-            if turn.id in replaced:
+            if turn.id in replaced or (turn.request and _was_answered_in(others, turn)):
                 del latest[turn.id]
             elif turn.request and _is_overtaken(turn, others):
                 latest[turn.id] = _no_longer_waiting(turn)
@@ -90,6 +90,12 @@ def _progress(steps: Sequence[BaseMessage]) -> list[tuple[int, list[Any]]]:
 
 def _stage(call: Call) -> int:
     return _CALL_STATES.index("not run" if call.was_skipped else call.state)
+
+
+def _was_answered_in(others: list[Turn], turn: Turn) -> bool:
+    """Whether a call that it waits for is in another turn, as after an edit or a regeneration."""
+    ids = {call.id for each in others for call in all_calls(each.messages, f"{each.id}.")}
+    return any(call.is_open and call.id in ids for call in all_calls(turn.messages))
 
 
 def _is_overtaken(turn: Turn, others: list[Turn]) -> bool:
