@@ -50,6 +50,8 @@ class Addition:
     """The first of these must still be there. They go, except for approved calls that ran."""
     will_replace: bool = False
     """The last of `turns` is to replace others once it has an answer."""
+    unconfirmed: Sequence[str] = ()
+    """Later versions of `continues`, whose writes failed and yet may have been applied."""
     is_import: bool = False
     trims: bool = True
     """False while the turn runs, since its size is not known yet."""
@@ -57,6 +59,8 @@ class Addition:
 
     def laid_out(self, tail: Tail, can_rewrite: bool = True) -> Layout:
         old, turns = self.continues, list(self.turns)
+        if self.unconfirmed:
+            old = next((turn for turn in tail.turns if turn.version in self.unconfirmed), old)
         wanted = {turn.version for turn in (*self.replaces, old) if turn}
         removed = [turn for turn in tail.turns if turn.version in wanted] if wanted else []
         found = {turn.version for turn in removed}

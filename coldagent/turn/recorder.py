@@ -169,7 +169,13 @@ class Recorder:
     def _save(
         self, history: History, addition: Addition, answer: AIMessage | None
     ) -> Flow[Turn | None]:
-        if not (stored := (yield from history.save(addition))):
+        try:
+            stored = yield from history.save(addition)
+        except StoreError:
+            unconfirmed = *addition.unconfirmed, addition.turns[-1].version
+            self._addition = replace(self._addition, unconfirmed=unconfirmed)
+            raise
+        if not stored:
             return None
         replaces = self._addition.replaces if addition.will_replace else ()
         self._addition = Addition(stored.tail, [], stored.turn, replaces)
