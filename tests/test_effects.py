@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import json
 import os
 import time
@@ -11,6 +12,7 @@ from langchain_core.messages import AIMessage
 from langgraph.types import interrupt
 
 from coldagent import RequestError, StoreError
+from coldagent.stores.in_process import InProcessStore
 from coldagent.testing import ScriptedChatModel, tool_call
 from harness import faults, servers
 from tests.support.helpers import exchanges, list_facts, scripted, sent, stored
@@ -324,3 +326,47 @@ def test_going_back_leaves_no_turn_out_of_both_summary_and_window(way):
         assert {word for word in prompt if word.startswith("fact")} == {
             f"fact{n}" for n in range(50)
         }
+
+
+@pytest.mark.parametrize("question", ["Refund 10", "Hello"])
+def test_a_backup_does_not_bring_back_a_call_that_another_turn_has_taken_over(build, question):
+    agent = build()
+    waiting = agent.chat("Refund 10", "ada")
+    backup = agent.memory.export("ada")
+    agent.chat(question, "ada", replace=approve(agent, waiting).turn_id)
+    agent.memory.restore(backup)
+    assert (calls(agent), agent.memory.pending("ada")) == ([("10", "done")], [])
+
+
+def test_a_cancelled_parent_keeps_what_its_delegates_approved_call_gave(shop):
+    async def main():
+        def hang(prompt):
+            loop.call_soon_threadsafe(turn.cancel)
+            time.sleep(0.2)
+            return "Late."
+
+        billing, _ = scripted([tool_call("refund", what="10"), hang], name="billing", tools=[shop])
+        front, _ = scripted(
+            [tool_call("billing", message="Go")], tools=[billing], needs_approval="refund"
+        )
+        (call,) = (await front.achat("Go")).pending
+        loop, turn = asyncio.get_running_loop(), asyncio.create_task(front.aresume({call.id: True}))
+        await asyncio.wait([turn])
+        return [(call.name, call.state) for call in front.memory.turns()[0].calls]
+
+    assert asyncio.run(main()) == [("billing", "started"), ("refund", "done")]
+
+
+def test_a_turn_knows_its_own_write_whose_reply_was_lost(shop, monkeypatch):
+    write, count = InProcessStore.write, itertools.count(1)
+
+    def lossy(store, address, change):
+        applied = yield from write(store, address, change)
+        if next(count) == 2:
+            raise StoreError("timed out")
+        return applied
+
+    monkeypatch.setattr(InProcessStore, "write", lossy)
+    agent, _ = scripted(shop._reply, tools=[shop])
+    agent.chat("Refund 10", "ada")
+    assert stored(agent, "ada") == ["Refund 10", "", "Refunded.", "Done."]

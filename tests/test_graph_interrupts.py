@@ -8,6 +8,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
+from coldagent import ConfigError
 from coldagent.testing import tool_call
 from tests.support.helpers import scripted
 
@@ -53,3 +54,43 @@ def test_what_runs_is_what_was_approved(memory, is_async):
     assert (asked, paid, state["messages"][-1].text) == ([10, 500, 990], [10, 990], "Done.")
     if memory:
         assert [m.text for m in agent.memory.history("ada").messages].count("handled") == 3
+
+
+def asking_graph(replies):
+    """One node asks about each waiting call, and one of its tools asks for itself."""
+    done = []
+
+    def mail() -> str:
+        done.append(("mail", interrupt("mail?")))
+        return "ok"
+
+    def refund(amount: int) -> str:
+        done.append(("refund", amount))
+        return "ok"
+
+    agent, _ = scripted(replies, tools=[mail, refund], needs_approval="refund")
+
+    def node(state):
+        reply = agent.invoke(state["messages"][-1])
+        calls = reply.response_metadata["pending"]
+        answers = {call["id"]: interrupt(call["arguments"]) for call in calls}
+        return {"messages": [agent.invoke({"resume": answers})]}
+
+    builder = StateGraph(MessagesState).add_node("node", node).add_edge(START, "node")
+    graph = builder.compile(checkpointer=InMemorySaver())
+    return lambda given: graph.invoke(given, CONFIG), done
+
+
+def test_a_replayed_node_answers_the_very_call_that_it_showed():
+    run, done = asking_graph([tool_call("mail"), tool_call("refund", amount=1), "Done."])
+    assert run({"messages": ["Go"]})["__interrupt__"][0].value == "mail?"
+    assert run(Command(resume="later"))["__interrupt__"][0].value == {"amount": 1}
+    assert run(Command(resume=True))["messages"][-1].text == "Done."
+    assert done == [("mail", "later"), ("refund", 1)]
+
+
+def test_an_interrupt_beside_a_waiting_call_is_refused():
+    run, done = asking_graph([[tool_call("refund", amount=1), tool_call("mail")]])
+    with pytest.raises(ConfigError, match="one of those two ways"):
+        run({"messages": ["Go"]})
+    assert done == []

@@ -96,6 +96,7 @@ class _Request(_Form):
     replace: str | None = None
     inherited: int = Field(default=0, ge=0)
     regenerates: bool = False
+    task: str | None = None
 
 
 class _Turn(_Form):

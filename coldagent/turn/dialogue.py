@@ -101,7 +101,7 @@ class Dialogue:
         self, config: RunnableConfig, tools: ToolRounds | None
     ) -> Emitting[Event, Ending]:
         assistant, state, rounds, retries, said = self.assistant, self.state, 0, 0, ""
-        if tools and len(state.steps) > state.inherited and not pending(state.steps):
+        if tools and len(state.steps) > state.inherited:
             yield from tools.go_on(config)
         while not pending(state.steps):
             if state.steps:

@@ -42,6 +42,8 @@ class Opening:
     """The conversation that the turn follows."""
     borrowed: int = 0
     """How many of its first steps are those of the turn that it regenerates."""
+    task: str | None = None
+    """The LangGraph task that asked the question. A resumed graph asks it again."""
 
 
 def for_question(
@@ -53,12 +55,13 @@ def for_question(
     delegated_steps: Sequence[BaseMessage] = (),
 ) -> Flow[Opening]:
     """`delegated_steps` are this turn's, if they have waited in the turn of a parent agent."""
+    task = graph.task_in(config)
     for _ in history.log.attempts():
         tail = yield from history.load(request.replace)
         past, replaced = _split(history, tail, request.replace)
         *earlier, turn = history.turns_from(request.messages, tail.cursor.end)
         earlier, own = not_yet_stored(earlier, past.turns, redactor), history.own_turns(tail)
-        paused = _paused(own, graph.task_in(config), delegated_steps)
+        paused = _paused(own, task, delegated_steps)
         old = paused or (None if earlier else _retried(own, turn.messages[0]))
         unanswered = [each for each in own if each.request and each is not old]
         if not (writes and unanswered):
@@ -85,7 +88,9 @@ def for_question(
         state = TurnState(question, steps, len(steps))
     turn = replace(turn, metadata=turn.metadata | metadata)
     addition = Addition(tail, earlier, old, replaced)
-    return Opening(request, turn, state, addition, _past(past, addition, state), len(borrowed))
+    return Opening(
+        request, turn, state, addition, _past(past, addition, state), len(borrowed), task
+    )
 
 
 def for_running(history: History, request: Request, turn_id: str, carried: int) -> Flow[Opening]:
@@ -118,6 +123,7 @@ def for_answers(history: History, request: Request) -> Flow[Opening]:
     answers, tail = request.answers or {}, (yield from history.load())
     saved = dict(approval.turn_waiting_for(answers, history.own_turns(tail)).request or {})
     inherited, is_regenerated = saved.pop("inherited", 0), saved.pop("regenerates", False)
+    saved.pop("task", None)
     saved["schema"] = named_schema(saved["schema"])
     request = replace(request, **saved)
     past, replaced = tail, list[Turn]()
@@ -147,6 +153,8 @@ def saved_request(start: Opening, redactor: Redactor) -> dict[str, Any]:
         saved["inherited"] = inherited
     if start.borrowed:
         saved["regenerates"] = True
+    if start.task:
+        saved["task"] = start.task
     return saved
 
 
@@ -187,6 +195,8 @@ def _paused(
         return None
     ids = {call.id for call in calls_in(delegated_steps)}
     for turn in reversed(turns):
+        if task and turn.request and turn.request.get("task") == task:
+            return turn
         if turn.status == "interrupted":
             calls = calls_in(turn.messages, turn.id)
             if any(call.id in ids or (task and call.task == task) for call in calls):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from coldagent.errors import ConfigError
 from coldagent.events import Event, ToolCallEvent, ToolResultEvent
 from coldagent.flow import Emitting, Flow, parallel
 from coldagent.memory.calls import (
@@ -13,6 +14,7 @@ from coldagent.memory.calls import (
     calls_in,
     has_approved_effect,
     latest_round,
+    needs_answer,
     pending,
     with_calls,
     without_open_calls,
@@ -61,8 +63,12 @@ class ToolRounds:
         """Finish the round that the user's approval, or a graph's `interrupt()`, had paused."""
         steps = self.state.steps
         calls = [call for call in latest_round(steps) if call.at >= self.state.inherited]
-        if graph.was_paused(steps, graph.task_in(config)):
+        is_replayed = graph.was_paused(steps, graph.task_in(config))
+        if is_replayed or (pending(steps) and graph.task_in(config)):
             graph.skip_answers(sum(call.pauses for call in calls_in(steps) if not call.task))
+        if pending(steps):
+            return
+        if is_replayed:
             calls = [call for call in calls if call.task or call.was_skipped]
         else:
             calls = [call for call in calls if call.state in ("approved", "declined")]
@@ -154,9 +160,12 @@ class ToolRounds:
         for_tool = self.oversight._replace(delegation=delegation).added_to(config, self.caller)
         try:
             result, exception = yield from self.toolbox.run(call.as_asked, self.caller, for_tool)
-        except Exception as error:
+        except BaseException as error:
             if graph.is_pause(error):
                 self._wait_for_graph(call, round_, graph.task_in(config))
+            elif delegation and any(map(has_approved_effect, all_calls(delegation.steps))):
+                steps = without_open_calls(delegation.steps)
+                self.state.update(replace(call.moved_to("started"), delegate_steps=steps))
             raise
         steps = delegation.steps if delegation else []
         if pending(steps) and not exception:
@@ -167,6 +176,13 @@ class ToolRounds:
 
     def _wait_for_graph(self, paused: Call, round_: list[Call], task: str | None) -> None:
         """The calls that come after it wait too, and so keep their real arguments."""
+        if any(map(_involves_the_user, all_calls(self.state.steps))):
+            self.state.update(paused.skipped())
+            # A graph hands out answers by position, so one could go to the wrong question.
+            raise ConfigError(
+                f"The tool {paused.name} called interrupt() in a turn in which a call needs "
+                "approval. Ask the user in one of those two ways only."
+            )
         for call in round_:
             if call.at >= paused.at and _is_to_run(call):
                 pauses = call.pauses + (call is paused)
@@ -176,6 +192,10 @@ class ToolRounds:
 
 def _is_to_run(call: Call) -> bool:
     return call.is_open or call.was_skipped
+
+
+def _involves_the_user(call: Call) -> bool:
+    return needs_answer(call) or call.user_approved or call.state == "declined"
 
 
 def _started_if_approved(call: Call) -> Call:
