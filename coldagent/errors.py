@@ -33,6 +33,10 @@ class EmptyReplyError(ColdAgentError):
     """The model returned no text."""
 
 
+class WithheldReplyError(EmptyReplyError):
+    """The model refused to answer, or the provider's filter stopped it."""
+
+
 class StoreError(ColdAgentError):
     """The store could not be read or written."""
 

@@ -46,8 +46,8 @@ from coldagent.request import parse_request
 from coldagent.response import Usage
 from coldagent.runtime import missing
 from coldagent.turn import graph, opening
-from coldagent.turn.dialogue import until_taken
 from coldagent.turn.recorder import Recorder
+from coldagent.turn.retrying import retry_with_smaller_prompt
 from coldagent.turn.state import tool_steps
 from coldagent.turn.stored_form import StoredForm
 from coldagent.turn.tracing import unstreamed
@@ -229,7 +229,9 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
             messages = shaped(prompt.messages, family, model_name)
             return flow.either(handler, handler, _with_messages(request, messages))
 
-        response, prompt = yield from until_taken(ask, keeper.budget, material, prompt)
+        response, prompt = yield from retry_with_smaller_prompt(
+            ask, keeper.budget, material, prompt
+        )
         sent = len(prompt.messages), _digest([m.content for m in prompt.messages]), unsigned
         update = {"coldagent_run": {**run, "sent": sent}, "coldagent_call": call}
         return ExtendedModelResponse(response, Command(update=update))

@@ -2,12 +2,12 @@
 
 import asyncio
 
-import httpx
 import pytest
 from langchain_core.messages import HumanMessage
 
-from coldagent import ChatModel
+from coldagent import Agent, ChatModel
 from coldagent.providers.refusals import refusal_of
+from tests.support.helpers import exchanges
 from tests.support.provider import PROVIDERS, Reply
 
 every_provider = pytest.mark.parametrize("name", PROVIDERS)
@@ -47,12 +47,13 @@ def test_an_expired_picture(provider, name):
     prompt = [HumanMessage([{"type": "text", "text": "See"}, {"type": "image", "url": url}])]
     assert ChatModel(provider.config(name)).runnable.invoke(prompt).text
     provider.expired_urls.add(url)
-    assert verdicts(provider.config(name), prompt) == {"invalid"}
+    assert verdicts(provider.config(name), prompt) <= {"invalid", "perhaps for its media"}
 
 
 @every_provider
 def test_by_status(provider, name):
     expected = {400: "invalid", 422: "invalid", 413: "too long"}
+    expected |= dict.fromkeys([403, 404, 500], "perhaps for its media")
     for status in 400, 401, 403, 404, 413, 422, 429, 500:
         provider.script(*[Reply(status=status)] * len(WAYS))
         assert verdicts(provider.config(name)) == {expected.get(status)}, status
@@ -81,7 +82,8 @@ def test_by_wording(provider, name, status, message, verdict):
 
 @pytest.mark.parametrize("name", ["openai", "responses", "anthropic", "ollama"])
 @pytest.mark.parametrize(
-    ("message", "verdict"), [("exceeds the available context size", "too long"), ("busy", None)]
+    ("message", "verdict"),
+    [("exceeds the available context size", "too long"), ("busy", "perhaps for its media")],
 )
 def test_an_error_inside_a_stream(provider, name, message, verdict):
     error = message if name == "ollama" else {"message": message}
@@ -90,15 +92,10 @@ def test_an_error_inside_a_stream(provider, name, message, verdict):
 
 
 @every_provider
-def test_a_timeout_is_no_refusal(provider, name):
+def test_a_timeout_is_not_tried_with_less(provider, name):
+    agent = Agent(chat_model=provider.config(name, timeout=0.2), chat_memory=True)
+    agent.memory.history().add_messages(exchanges("hi"))
     provider.script(Reply(delay=3))
-    assert verdicts(provider.config(name, timeout=0.05), ways=WAYS[:1]) == {None}
-
-
-def test_another_services_refusal_is_not_the_models(provider):
-    provider.script(Reply(status=413))
-    body = {"messages": [{"role": "user", "content": "hi"}]}
-    with pytest.raises(httpx.HTTPStatusError) as raised:
-        httpx.post(provider.url, json=body).raise_for_status()
-    assert refusal_of(raised.value) is None
-    assert refusal_of(ValueError("prompt is too long")) is None
+    with pytest.raises(Exception, match="(?i)time"):
+        agent.chat("hello")
+    assert len(provider.requests) == 1

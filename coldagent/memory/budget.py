@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SUMMARY_TOKENS = 500
 _MARK_TOKENS = 16
+_LEAST_WORTH_SENDING = 32
 
 
 class Material(NamedTuple):
@@ -57,6 +58,12 @@ class Material(NamedTuple):
     """Earlier messages that bear on the question, best first."""
     conversation: str | None = None
     steps: Sequence[BaseMessage] = ()
+
+    def without_media(self) -> Material:
+        """With no picture or file but the question's own."""
+        turns = [replace(t, messages=list(map(without_media, t.sent))) for t in self.turns]
+        steps = [without_media(without_signed_reasoning(step)) for step in self.steps]
+        return self._replace(turns=turns, steps=steps)
 
 
 class Prompt(NamedTuple):
@@ -160,22 +167,31 @@ class Budget:
         oldest = material.turns[window.start].id if window.start < len(material.turns) else None
         return Prompt(messages, stable, sources, window, WindowEdge(oldest, next_room))
 
-    def smaller(self, material: Material, refused: Prompt, too_long: bool) -> Iterator[Prompt]:
-        """Ever less of a prompt that the provider refused."""
-        turns = material.turns[refused.window.start :]
+    def smaller(self, material: Material, refused: Prompt) -> Iterator[Prompt]:
+        """Ever less of a prompt that the provider refused, each with half of what could go."""
         steps = [without_signed_reasoning(step) for step in material.steps]
+        turns = material.turns[refused.window.start :]
         material = material._replace(turns=turns, steps=steps, found=())
-        if not too_long:  # such as a picture whose URL has expired
-            turns = [Turn(turn.id, list(map(without_media, turn.sent))) for turn in turns]
-            material = material._replace(turns=turns, steps=list(map(without_media, steps)))
-            yield self.prompt(material)
+        this_turn = material._replace(turns=(), summary="")
+        least = this_turn._replace(passages=()).without_media()
         results = _cuttable(steps)
-        least = material._replace(turns=(), summary="", passages=(), steps=blanked(steps, results))
-        floor = self.tokens(least, self.prompt(least)) + _MARK_TOKENS * (2 + len(results))
-        rest = self.tokens(material, refused) - floor
-        for share in (1 / 2, 1 / 4, 1 / 16, 1 / 64, 0) if too_long else (1 / 2, 0):
-            limit = floor + max(0, int(share * rest))
-            yield Budget(Tokens(self.counter), limit, self.counter).prompt(material)
+        blank = this_turn._replace(passages=(), steps=blanked(material.steps, results))
+        floor = self._size(blank) + _MARK_TOKENS * (2 + len(results))
+        whole_turn, spare = self._size(this_turn), self.tokens(material, refused) - floor
+        while (spare := spare // 2) >= _LEAST_WORTH_SENDING and floor + spare > whole_turn:
+            yield self._within(floor + spare, material)
+        yield self.prompt(this_turn)
+        spare = whole_turn - floor
+        while (spare := spare // 2) >= _LEAST_WORTH_SENDING:
+            yield self._within(floor + spare, this_turn)
+        if results or material.passages:
+            yield self._within(floor, least)
+
+    def _size(self, material: Material) -> int:
+        return self.tokens(material, self.prompt(material))
+
+    def _within(self, tokens: int, material: Material) -> Prompt:
+        return Budget(Tokens(self.counter), tokens, self.counter).prompt(material)
 
     def tokens(self, material: Material, prompt: Prompt) -> int:
         tokens = Tokens(self.counter)

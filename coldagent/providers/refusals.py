@@ -1,43 +1,57 @@
 """Telling a refused prompt, which a smaller one might cure, from every other failure."""
 
 import re
-from traceback import walk_tb
 from typing import Literal
 
-from langchain_core.exceptions import ContextOverflowError, ModelError, ModelInvalidRequestError
-from langchain_core.language_models import BaseChatModel
+from langchain_core.exceptions import (
+    ContextOverflowError,
+    ModelConnectionError,
+    ModelInvalidRequestError,
+    ModelTimeoutError,
+)
 
-# LangChain knows only a few of these wordings, and each for one client only.
+from coldagent.errors import ColdAgentError, WithheldReplyError
+
+Refusal = Literal["too long", "invalid", "perhaps for its media"]
+
+# A known wording only saves attempts: an unknown overflow is "invalid", and is shortened too.
 _TOO_LONG = re.compile(
-    r"context[ _](length|size|window|limit)|maximum model length|too many tokens"
+    r"context[ _](length|size|window|limit)|maximum (model|prompt) length|too many tokens"
     r"|(prompt|input) (is )?too long|(request|payload)[ _](is )?too[ _]large"
-    r"|exceeds the maximum number of tokens|payload size exceeds",
+    r"|exceeds the maximum number of tokens|payload size exceeds|model token limit"
+    r"|reduce the length|range of input length",
     re.IGNORECASE,
 )
 # Gemini, Anthropic and Mistral answer these with 400 too, though no prompt would pass.
 _NOT_THE_CONTENT = re.compile(
     r"API[ _]key|FAILED_PRECONDITION|credit balance|usage limits|invalid[ _]model", re.IGNORECASE
 )
+# OpenRouter answers flagged input with 403, which is otherwise about the key.
+_FLAGGED = re.compile("moderation|flagged", re.IGNORECASE)
 
 
-def refusal_of(error: Exception) -> Literal["too long", "invalid"] | None:
-    """Why a chat model's provider refused the prompt, or None if something else went wrong."""
+def refusal_of(error: Exception) -> Refusal | None:
+    """What about the prompt may have caused this error of a model call. None if nothing did."""
     if isinstance(error, ContextOverflowError):
         return "too long"
-    modules = {frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)}
-    if not isinstance(error, ModelError) and BaseChatModel.__module__ not in modules:
+    if isinstance(error, WithheldReplyError):
+        return "invalid"
+    if isinstance(error, ColdAgentError | ModelConnectionError | ModelTimeoutError):
         return None
-    if "langchain_google_genai._image_utils" in modules:
-        return "invalid"  # this client downloads the pictures itself
-    status, text = _status(error) or _status(error.__cause__), str(error)
+    status, text = _status(error) or _status(error.__cause__) or 0, str(error)
     if status == 413 or (status == 429 and "Request too large" in text):
         return "too long"
-    if status in (400, 422) or isinstance(error, ModelInvalidRequestError):
-        if _TOO_LONG.search(text):
-            return "too long"
-        return None if _NOT_THE_CONTENT.search(text) else "invalid"
-    # A refusal can also come inside a stream, whose own status was success.
-    return "too long" if (status or 0) < 400 and _TOO_LONG.search(text) else None
+    if status in (401, 402, 408, 429, 502, 503, 504, 529) or _NOT_THE_CONTENT.search(text):
+        return None
+    if _TOO_LONG.search(text):  # also inside a stream, whose own status was success
+        return "too long"
+    if status in (400, 415, 422, 451) or isinstance(error, ModelInvalidRequestError):
+        return "invalid"
+    if status == 403 and _FLAGGED.search(text):
+        return "invalid"
+    # OpenRouter refuses a picture with 404, and llama.cpp with 500. Gemini's client downloads
+    # pictures itself, and raises whatever that download does.
+    return "perhaps for its media"
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -9,7 +9,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, message_chunk_to_message
 from langchain_core.messages.ai import add_ai_message_chunks
 
-from coldagent.errors import EmptyReplyError
+from coldagent.errors import EmptyReplyError, WithheldReplyError
 from coldagent.events import Event, ReasoningEvent, TextEvent
 from coldagent.messages import (
     FINISH_KEYS,
@@ -134,7 +134,7 @@ def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: b
     """Raises unless the reply is whole and was not withheld."""
     reason = finish_reason(message)
     if cause := refusal_in(message):
-        raise EmptyReplyError(
+        raise WithheldReplyError(
             f"The model refused to answer, or the provider's filter stopped it ({cause})."
         )
     if (reason or "").lower() in _FAILURES or (must_finish and not reason):

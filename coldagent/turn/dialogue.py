@@ -1,10 +1,8 @@
 """Asking the model, and answering its calls, until the turn has an answer or must wait."""
 
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
@@ -16,11 +14,11 @@ from coldagent.memory.budget import Budget, Material, Prompt
 from coldagent.memory.calls import pending
 from coldagent.memory.turns import Status
 from coldagent.messages import calls_of, sendable, text_of, without_signed_reasoning
-from coldagent.providers.refusals import refusal_of
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
 from coldagent.turn.assistant import Assistant
 from coldagent.turn.handler import notify
+from coldagent.turn.retrying import retry_with_smaller_prompt
 from coldagent.turn.review import Answer, review
 from coldagent.turn.schema import Schema
 from coldagent.turn.state import TurnState
@@ -28,12 +26,8 @@ from coldagent.turn.stop import Stop, StoppedError
 from coldagent.turn.tool_rounds import ToolRounds
 from coldagent.turn.tracing import unstreamed
 
-E = TypeVar("E")
-T = TypeVar("T")
-
 MAX_RETRIES = 2
 """How often the model is asked again after a guardrail or the schema rejects its reply."""
-logger = logging.getLogger("coldagent")
 
 
 class Ending(NamedTuple):
@@ -44,29 +38,6 @@ class Ending(NamedTuple):
 
 def waiting(said: str) -> Ending:
     return Ending(AIMessage(said, response_metadata={"finish_reason": "pending"}), "interrupted")
-
-
-def until_taken(
-    ask: Callable[[Prompt], Emitting[E, T]],
-    budget: Budget,
-    material: Material,
-    prompt: Prompt,
-    can_repeat: Callable[[], bool] = lambda: True,
-) -> Emitting[E, tuple[T, Prompt]]:
-    """If the provider refuses the prompt, ask again with less of it."""
-    refusal, smaller = None, iter(list[Prompt]())
-    while True:
-        try:
-            return (yield from ask(prompt)), prompt
-        except Exception as error:
-            if not (can_repeat() and (cause := refusal_of(error))):
-                raise
-            if refusal is None:
-                refusal, smaller = error, budget.smaller(material, prompt, cause == "too long")
-        if not (less := next((p for p in smaller if p.messages != prompt.messages), None)):
-            raise refusal
-        logger.warning("The provider refused a prompt as %s. Less of it is sent.", cause)
-        prompt = less
 
 
 @dataclass
@@ -150,7 +121,7 @@ class Dialogue:
             emit=emit,
             stop=self._stop,
         )
-        reply, self.prompt = yield from until_taken(
+        reply, self.prompt = yield from retry_with_smaller_prompt(
             ask, self.budget, self.material, self.prompt, lambda: not self._said
         )
         self.replies.append(reply.message)

@@ -1,0 +1,49 @@
+"""Asking again with less when a provider refuses a prompt."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from coldagent.flow import Emitting
+from coldagent.memory.budget import Budget, Material, Prompt
+from coldagent.messages import without_media
+from coldagent.providers.refusals import refusal_of
+
+E = TypeVar("E")
+T = TypeVar("T")
+
+logger = logging.getLogger("coldagent")
+
+
+def retry_with_smaller_prompt(
+    ask: Callable[[Prompt], Emitting[E, T]],
+    budget: Budget,
+    material: Material,
+    prompt: Prompt,
+    can_repeat: Callable[[], bool] = lambda: True,
+) -> Emitting[E, tuple[T, Prompt]]:
+    """The answer, and the prompt that got it. If every prompt is refused, the first error."""
+    first_error = None
+    smaller: Iterator[Prompt] | None = None
+    while True:
+        try:
+            return (yield from ask(prompt)), prompt
+        except Exception as error:
+            if not (can_repeat() and (refusal := refusal_of(error))):
+                raise
+            first_error = first_error or error
+        has_media = any(
+            without_media(m) is not m for m in (*prompt.window.messages, *material.steps)
+        )
+        if has_media and refusal != "too long":
+            material, smaller = material.without_media(), None
+            less: Prompt | None = budget.prompt(material)
+        elif refusal == "perhaps for its media":
+            less = None
+        else:
+            smaller = smaller or budget.smaller(material, prompt)
+            less = next((each for each in smaller if each.messages != prompt.messages), None)
+        if not less:
+            raise first_error
+        logger.warning("The provider refused a prompt (%s). Less of it is sent.", refusal)
+        prompt = less
