@@ -88,7 +88,7 @@ class MCPClient:
         self.close()
 
     def _proxy(self, name: str, index: int, tool: "Tool") -> BaseTool:
-        from coldagent.tools.mcp_forms import parameters
+        from coldagent.tools.mcp_schemas import parameters
 
         def work(arguments: dict[str, Any]) -> Callable[[_Session], Awaitable[Any]]:
             return lambda session: session.servers[index].call(tool.name, arguments)

@@ -1,4 +1,4 @@
-"""MCP's tool names, schemas and results, in forms that providers accept."""
+"""MCP's tool names and results, in forms that providers accept."""
 
 import hashlib
 import json
@@ -8,8 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from mcp import types
-
-_COMBINATORS = "allOf", "anyOf", "oneOf"
 
 
 def tool_names(listed: list[tuple[str, str]]) -> list[str]:
@@ -23,34 +21,6 @@ def tool_names(listed: list[tuple[str, str]]) -> list[str]:
             name = f"{name[:55]}_{hashlib.sha256(f'{server}/{tool}'.encode()).hexdigest()[:8]}"
         names.append(name)
     return names
-
-
-def parameters(schema: dict[str, Any]) -> dict[str, Any]:
-    """One object with properties, as providers demand. The server still checks its own rules."""
-    properties, required = dict(schema.get("properties") or {}), schema.get("required") or []
-    for key in _COMBINATORS:
-        for branch in schema.get(key, ()):
-            properties = branch.get("properties", {}) | properties
-            required = [*required, *(branch.get("required", ()) if key == "allOf" else ())]
-    refused = (*_COMBINATORS, "not", "enum", "$schema", "required")
-    flat = {key: value for key, value in schema.items() if key not in refused}
-    if required := [name for name in properties if name in required]:
-        flat["required"] = required
-    return _completed(flat | {"type": "object", "properties": properties})
-
-
-def _completed(schema: object) -> dict[str, Any]:
-    """Providers refuse `true` as a schema, and an array that says nothing of its items."""
-    if not isinstance(schema, dict):
-        return {}
-    schema = schema.copy()
-    if "items" in schema or "array" in str(schema.get("type")):
-        schema["items"] = _completed(schema.get("items"))
-    for key in schema.keys() & {"properties", "$defs", "definitions"}:
-        schema[key] = {name: _completed(each) for name, each in (schema[key] or {}).items()}
-    for key in schema.keys() & _COMBINATORS:
-        schema[key] = [_completed(each) for each in schema[key]]
-    return schema
 
 
 def content_of(result: types.CallToolResult) -> list[dict[str, Any]]:
