@@ -1,11 +1,12 @@
 """MCP files as editors write them."""
 
+import json
 import sys
 from pathlib import Path
 
 import pytest
 
-from coldagent import ConfigError, MCPClient
+from coldagent import ConfigError, MCPClient, ToolError
 from tests.support.tools import STDIO
 
 VS_CODE = """{
@@ -50,6 +51,8 @@ def test_a_vs_code_file(monkeypatch, tmp_path):
         ('{"servers": {"a": {"type": "ws", "url": "http://localhost"}}}', "type: unknown value"),
         ('{"servers": {"a": 1}}', "expected a server's keys"),
         ('{"servers": {\n"a": secret}}', "line 2"),
+        ('{"servers": {"a": {"command": "x", "tools": [1]}}}', "tools: expected a list"),
+        ('{"servers": {"a": {"command": "x", "enabled": "false"}}}', "expected true or false"),
         ("[]", "expected an mcpServers or servers object"),
     ],
 )
@@ -58,3 +61,21 @@ def test_bad_files(text, message):
     with pytest.raises(ConfigError, match=message) as raised:
         MCPClient(config_file="mcp.json")
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        ({"enabled_tools": ["add", "die"], "disabled_tools": ["die"]}, {"add"}),
+        ({"tools": ["add", "count"], "includeTools": ["*"]}, {"add", "count"}),
+        ({"tools": []}, set()),
+        ({"disabledTools": ["d*"], "excludeTools": ["hang", "refuse"]}, {"add", "count"}),
+        ({"tools": {"include": "add, die", "die": {"enabled": False}}}, {"add"}),
+    ],
+)
+def test_lists_of_tools_are_honoured(keys, names):
+    Path("mcp.json").write_text(json.dumps({"mcpServers": {"a": {**STDIO, **keys}}}))
+    with MCPClient(config_file="mcp.json", initialization_timeout=60) as client:
+        assert {tool.name for tool in client.list_tools()} == names
+        with pytest.raises(ToolError, match="No MCP tool is named"):
+            client.call_tool("die")

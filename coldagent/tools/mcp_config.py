@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import json5
 from dotenv import dotenv_values
 from fastmcp.mcp_config import MCPConfig, RemoteMCPServer, StdioMCPServer
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from coldagent.config.documents import read_document, read_text
 from coldagent.config.keys import Keys, describe, fold
@@ -22,7 +23,9 @@ from coldagent.errors import ConfigError
 
 _LISTS = "mcpservers", "servers", "contextservers"
 _SYNONYMS = {"serverurl": "url", "httpurl": "url", "httpheaders": "headers", "transport": "type"}
-_SYNONYMS |= {"transporttype": "type", "disabledtools": "excludetools"}
+_SYNONYMS |= {"transporttype": "type"}
+_ALLOW_LISTS = {"tools", "includetools", "enabledtools", "allowedtools", "allowtools"}
+_DENY_LISTS = {"excludetools", "disabledtools", "disallowedtools", "blockedtools"}
 _TYPES = {"streamablehttp": "http", "local": "stdio"}
 _EDITOR_FOLDERS = {".vscode", ".cursor", ".windsurf", ".gemini", ".roo", ".zed", ".codex"}
 _VARIABLE = re.compile(r"\$\{(?:([a-z][A-Za-z]*):(?!-)([^{}]+?)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
@@ -34,25 +37,28 @@ class _FileKeys(Keys):
     """What an entry in a file may say besides its transport."""
 
     env_file: str | None = None
-    include_tools: list[str] | None = None
-    exclude_tools: list[str] = Field(default=[])
 
 
 @dataclass(frozen=True, repr=False)
 class ServerConfig:
+    """One server, and which of its tools may be used."""
+
     name: str
     transport: StdioMCPServer | RemoteMCPServer
-    filters: _FileKeys
+    allow_lists: Sequence[list[str]] = ()
+    deny_list: Sequence[str] = ()
 
     def offers(self, tool: str) -> bool:
-        listed = self.filters.include_tools
-        return tool not in self.filters.exclude_tools and (listed is None or tool in listed)
+        def is_in(patterns: Sequence[str]) -> bool:
+            return any(tool == each or fnmatchcase(tool, each) for each in patterns)
+
+        return all(map(is_in, self.allow_lists)) and not is_in(self.deny_list)
 
 
 def server_configs(keys: MCPKeys, folder: Path) -> list[ServerConfig]:
     folder = folder.resolve()
     if keys.transport:
-        return [ServerConfig("", _transport(keys.transport, folder, {}), _FileKeys())]
+        return [ServerConfig("", _transport(keys.transport, folder, {}))]
     assert keys.config_file
     path = folder / keys.config_file.expanduser()
     document = _read(path)
@@ -64,7 +70,7 @@ def server_configs(keys: MCPKeys, folder: Path) -> list[ServerConfig]:
             with _errors_at(name):
                 if not isinstance(entry, dict):
                     raise ConfigError("expected a server's keys, such as command or url.")
-                if not entry.get("disabled") and entry.get("enabled") is not False:
+                if not _is_off(entry):
                     configs.append(_server(name, entry, variables, workspace))
     return configs
 
@@ -119,14 +125,52 @@ def _server(
         found = (key for key in keys if given.get(key) not in (None, ""))
         return {key: variables.expand(given[key]) for key in found}
 
-    filters = _FileKeys.parse(read(*map(fold, _FileKeys.model_fields)))
+    env_file = _FileKeys.parse(read("envfile")).env_file
     keys = ("url", "headers") if given.get("url") else ("args", "env", "cwd")
     transport = TransportKeys.parse(read("type", "command", *keys))
     from_file = {}
-    if filters.env_file and not transport.url:
-        text = read_text(workspace / Path(filters.env_file).expanduser())
+    if env_file and not transport.url:
+        text = read_text(workspace / Path(env_file).expanduser())
         from_file = {k: v for k, v in dotenv_values(stream=StringIO(text)).items() if v is not None}
-    return ServerConfig(name, _transport(transport, workspace, from_file), filters)
+    lists = _tool_lists(entry, variables)
+    return ServerConfig(name, _transport(transport, workspace, from_file), *lists)
+
+
+def _tool_lists(
+    entry: dict[str, Any], variables: "_Variables"
+) -> tuple[list[list[str]], list[str]]:
+    """The lists that a tool must be in, and the one that it must not be in."""
+
+    def names(key: str, value: object) -> list[str]:
+        listed = variables.expand(value)
+        listed = listed.split(",") if isinstance(listed, str) else listed
+        if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+            raise ConfigError(f"{key}: expected a list of tool names.")
+        return [each.strip() for each in listed]
+
+    allowed, denied = list[list[str]](), list[str]()
+    for key, value in entry.items():
+        if fold(key) == "tools" and isinstance(value, dict):
+            for name, setting in value.items():
+                if name == "include":
+                    allowed.append(names(key, setting))
+                elif name == "exclude":
+                    denied += names(key, setting)
+                elif setting is False or (isinstance(setting, dict) and _is_off(setting)):
+                    denied.append(name)
+        elif fold(key) in _ALLOW_LISTS and value is not None:
+            allowed.append(names(key, value))
+        elif fold(key) in _DENY_LISTS and value is not None:
+            denied += names(key, value)
+    return allowed, denied
+
+
+def _is_off(entry: dict[str, Any]) -> bool:
+    switches = {fold(key): value for key, value in entry.items() if value is not None}
+    for key in switches.keys() & {"enabled", "disabled"}:
+        if switches[key] not in (True, False):
+            raise ConfigError(f"{key}: expected true or false, without quotes.")
+    return bool(switches.get("disabled")) or not switches.get("enabled", True)
 
 
 def _transport(
