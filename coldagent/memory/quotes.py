@@ -12,7 +12,7 @@ from datetime import datetime
 from langchain_core.messages import BaseMessage
 
 from coldagent.memory.turns import Turn
-from coldagent.messages import text_of, well_formed
+from coldagent.messages import MEDIA_BLOCKS, blocks_of, text_of, well_formed
 
 _SPEAKERS = {"human": "User", "ai": "Assistant"}
 _OUR_TAG = re.compile(
@@ -95,8 +95,21 @@ def earlier_note(text: str) -> str:
 
 def lines_of(messages: Sequence[BaseMessage]) -> list[str]:
     """What each speaker said, not yet safe to send."""
-    texts = ((_SPEAKERS.get(m.type, "Tool"), text_of(m)) for m in messages)
+    texts = ((_SPEAKERS.get(m.type, "Tool"), _attachments(m) + text_of(m)) for m in messages)
     return [f"{speaker}: {text}" for speaker, text in texts if text]
+
+
+def _attachments(message: BaseMessage) -> str:
+    """A mark for each picture or file. It has no URL, since that may hold a key."""
+    marks = []
+    for block in blocks_of(message):
+        if isinstance(block, dict) and block.get("type") in MEDIA_BLOCKS:
+            holders = [block, *(each for each in block.values() if isinstance(each, dict))]
+            name = next(filter(None, (h.get("filename") or h.get("title") for h in holders)), "")
+            form = f"{block['type']} {block.get('mime_type')}"
+            kind = next((each for each in ("image", "audio", "video") if each in form), "file")
+            marks.append(f"[attached {kind}: {name!s:.100}] " if name else f"[attached {kind}] ")
+    return "".join(marks)
 
 
 def as_quote(lines: Iterable[str]) -> str:
