@@ -1,6 +1,14 @@
 """Reasoning that a model writes as `<think>...</think>` in front of its answer."""
 
+import re
+
 _OPEN, _CLOSE = "<think>", "</think>"
+_SAVED_BLOCK = re.compile(
+    r"""\s*+(?:<(think|thinking)>.*?</\1>"""
+    r"""|<details\s[^>]*?\btype=["'](?:reasoning|(?P<step>tool_calls|code_interpreter))["']"""
+    r""".*?</details>)\s*""",
+    re.DOTALL,
+)
 
 
 class ThinkSplitter:
@@ -39,3 +47,14 @@ class ThinkSplitter:
 def answer_in(text: str) -> str:
     splitter = ThinkSplitter()
     return splitter.feed(text)[1] + splitter.finish()[1]
+
+
+def saved_answer_in(text: str) -> str:
+    """An answer that another program saved, without the closed reasoning blocks in front of it.
+
+    Open WebUI writes them as `<details>`, between similar blocks for tool steps, which stay.
+    """
+    steps, start = "", 0
+    while block := _SAVED_BLOCK.match(text, start):
+        steps, start = steps + (block[0] if block["step"] else ""), block.end()
+    return steps + text[start:]

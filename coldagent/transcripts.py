@@ -20,10 +20,25 @@ from langchain_core.messages import (
 from pydantic import BaseModel
 
 from coldagent.errors import RequestError
-from coldagent.messages import Block, blocks_of, calls_of, is_text, with_preface
+from coldagent.messages import Block, blocks_of, calls_of, is_text, with_content, with_preface
+from coldagent.thinking import saved_answer_in
+
+Item = dict[str, Any]
 
 _ROLES = {"user", "human", "assistant", "ai", "system", "developer", "tool", "function"}
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_KEYS_OF_A_BLANK = {
+    *("role", "type", "id", "name", "status", "tool_call_id", "artifact", "audio"),
+    *("reasoning", "reasoning_content", "reasoning_details"),
+}
+_NOT_HISTORY = {
+    *("reasoning", "reasoning_deadline", "current_time_reminder", "configuration_update"),
+    *("additional_tools", "tool_search_call", "tool_search_output", "compaction_trigger"),
+    *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+}
+_RESULT_KEYS = "error", "output", "outputs", "results", "result"
+_ENVELOPE_KEYS = {"type", "id", "call_id", "status", "caller", *_RESULT_KEYS}
+_DISPLAY_PARTS = "reasoning", "step-start", "source", "data-"
 _REMOVE_ALL = "__remove_all__"  # LangGraph's id for every earlier message
 
 
@@ -58,6 +73,8 @@ def _append(messages: list[BaseMessage], message: BaseMessage, index: int) -> No
             block.get("text" if is_text(block) else "type"), str
         ):
             raise RequestError("A content block needs a type, and a text block its text.")
+    if isinstance(message, AIMessage):
+        message = _without_written_reasoning(message)
     last = messages[-1] if messages else None
     if isinstance(message, FunctionMessage):
         calls = calls_of(last) if last else []
@@ -72,6 +89,19 @@ def _append(messages: list[BaseMessage], message: BaseMessage, index: int) -> No
         messages.append(message)
 
 
+def _without_written_reasoning(message: AIMessage) -> AIMessage:
+    if isinstance(message.content, str):
+        return with_content(message, saved_answer_in(message.content))
+    blocks = list(message.content)
+    for index, block in enumerate(blocks):
+        if is_text(block):
+            text = block if isinstance(block, str) else block["text"]
+            if (answer := saved_answer_in(text)) != text:
+                blocks[index : index + 1] = [{"type": "text", "text": answer}] if answer else []
+            break
+    return with_content(message, blocks)
+
+
 def _read(item: Any) -> Iterator[BaseMessage]:
     if isinstance(item, BaseModel) and not isinstance(item, BaseMessage):
         item = item.model_dump(exclude_none=True)  # an SDK's object
@@ -82,7 +112,8 @@ def _read(item: Any) -> Iterator[BaseMessage]:
     elif "type" in item and "additional_kwargs" in item:  # LangChain's model_dump
         yield from _plain(messages_from_dict([{"type": item["type"], "data": dict(item)}])[0])
     else:
-        yield from _from_wire({key: value for key, value in item.items() if value is not None})
+        for each in _chat_messages(dict(item)):
+            yield from _from_wire(each)
 
 
 def _plain(message: BaseMessage) -> Iterator[BaseMessage]:
@@ -102,14 +133,8 @@ def _plain(message: BaseMessage) -> Iterator[BaseMessage]:
 
 
 def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
-    """From a message of OpenAI's two APIs, or of Anthropic's."""
-    role = item.get("role") or item["type"]
-    if role == "reasoning":  # never part of a history
-        return
-    if role == "function_call":
-        role, item = "ai", {"tool_calls": [{**item, "id": item["call_id"]}]}
-    elif role == "function_call_output":
-        role, item = "tool", {"content": item["output"], "tool_call_id": item["call_id"]}
+    """From a message of OpenAI's or Anthropic's."""
+    role = item["role"]
     content = item.get("content") or item.get("refusal") or item.get("audio", {}).get("transcript")
     calls = [*item.get("tool_calls", ()), *filter(None, [item.get("function_call")])]
     if isinstance(content, list):
@@ -136,8 +161,10 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
         read = {call["id"]: call for call in map(_call, calls)}.values()
         fields["tool_calls"] = [call for call in read if isinstance(call["args"], dict)]
         fields["invalid_tool_calls"] = [call for call in read if isinstance(call["args"], str)]
-    elif content is None and "content" not in item and role in ("user", "human"):
-        raise ValueError("no content")
+    elif content is None and "content" not in item:
+        has_unread = any(value for key, value in item.items() if key not in _KEYS_OF_A_BLANK)
+        if has_unread or role in ("user", "human"):
+            raise ValueError("no content")
     yield from convert_to_messages([{"role": role, "content": content or "", **fields}])
 
 
@@ -166,3 +193,104 @@ def _call(given: Any) -> dict[str, Any]:
 
 def _new_id() -> str:
     return f"call_{os.urandom(8).hex()}"
+
+
+def _chat_messages(item: Item) -> Iterator[Item]:
+    """Responses API items and messages made of `parts`, as Chat Completions messages."""
+    item = {key: value for key, value in item.items() if value is not None}
+    kind = item.get("type")
+    if kind in _NOT_HISTORY:
+        return
+    if "role" not in item and kind is not None:
+        yield from _from_typed(item)
+    elif item.get("content"):
+        yield item
+    elif item.get("parts"):
+        yield from _from_parts(item)
+    elif item["role"] == "assistant" and isinstance(output := item.get("output"), str):
+        yield {**item, "content": output}
+    elif item["role"] == "assistant" and item.get("output"):  # Open WebUI
+        for each in item["output"]:
+            yield from _chat_messages(
+                {"role": "assistant", **each} if each["type"] == "message" else each
+            )
+    else:
+        yield item
+
+
+def _from_typed(item: Item) -> Iterator[Item]:
+    kind = item["type"].removeprefix("open_webui:")
+    if kind.endswith("_call_output") or kind == "program_output":
+        yield _result(item.get("call_id") or item["id"], _output(item))
+    elif kind.endswith("_call") or kind in ("program", "code_interpreter"):
+        id_ = item.get("call_id") or _new_id()
+        rest = {key: item[key] for key in item if key not in _ENVELOPE_KEYS | {"name"}}
+        name = item["name"] if kind == "function_call" else item.get("name")
+        call = {"id": id_, "name": name or kind.removesuffix("_call")}
+        yield {"role": "ai", "tool_calls": [{**call, "args": item.get("arguments", rest)}]}
+        if "call_id" not in item and kind != "function_call":  # the provider ran it
+            yield _result(id_, _output(item))
+    else:
+        yield {**item, "role": kind}
+
+
+def _output(item: Item) -> Any:
+    output = next(
+        (item[key] for key in _RESULT_KEYS if key in item), item.get("status", "completed")
+    )
+    if item["type"] == "image_generation_call" and "result" in item:
+        mime = f"image/{item.get('output_format', 'png')}"
+        return [{"type": "image", "base64": item["result"], "mime_type": mime}]
+    if item["type"] == "computer_call_output" and output.get("image_url"):
+        return [{**output, "type": "input_image"}]
+    if item["type"] in ("function_call_output", "custom_tool_call_output"):
+        return item["output"]  # text or content blocks
+    return _as_text(output)
+
+
+def _from_parts(item: Item) -> Iterator[Item]:
+    """From a message of Vercel's AI SDK, or one of Gemini's that holds only text."""
+    role = "assistant" if item["role"] == "model" else item["role"]
+    said: Item = {key: item[key] for key in ("name", "id") if key in item}
+    blocks: list[Item] = []
+    for part in item["parts"]:
+        kind = part.get("type", "text")
+        if kind.startswith(_DISPLAY_PARTS) or part.get("thought"):
+            continue
+        if kind == "text":
+            blocks.append({"type": "text", "text": part["text"]})
+        elif kind == "file":
+            blocks.append(_file(part))
+        elif kind.startswith("tool-") or kind == "dynamic-tool":
+            step = part.get("toolInvocation", part)  # as version 4 has it
+            id_, name = step["toolCallId"], step.get("toolName") or kind.removeprefix("tool-")
+            call = {"id": id_, "name": name, "args": step.get("input", step.get("args"))}
+            yield {"role": role, "content": blocks, "tool_calls": [call]}
+            blocks = []
+            if step.get("state") == "output-denied":
+                yield _result(id_, "The user declined this call.") | {"status": "error"}
+            elif step.get("state") == "output-error":
+                yield _result(id_, step["errorText"]) | {"status": "error"}
+            elif "output" in step or "result" in step:
+                yield _result(id_, _as_text(step.get("output", step.get("result"))))
+        else:
+            raise ValueError("an unknown part")
+    if blocks:
+        yield {**said, "role": role, "content": blocks}
+
+
+def _file(part: Item) -> Item:
+    mime, url = part["mediaType"], part["url"]
+    block = {"type": "image" if mime.startswith("image/") else "file", "mime_type": mime}
+    head, _, data = url.partition(",")
+    is_inline = head.startswith("data:") and head.endswith(";base64")
+    block |= {"base64": data} if is_inline else {"url": url}
+    return block | {"extras": {"filename": part["filename"]}} if part.get("filename") else block
+
+
+def _result(call_id: str, content: Any) -> Item:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
