@@ -41,6 +41,7 @@ from coldagent.messages import (
 )
 from coldagent.providers.dialect import Dialect, chat_models_in
 from coldagent.providers.outgoing import shaped
+from coldagent.providers.profiles import GENERIC
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import parse_request
 from coldagent.response import Usage
@@ -208,7 +209,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
     def _ask(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Flow[Any]:
         state, model = cast("_State", request.state), unwrapped(request.model)
         dialect = Dialect(model) if any(chat_models_in(model)) else None
-        family, model_name = (dialect.family, dialect.model_name) if dialect else (None, "")
+        profile, model_name = (dialect.profile, dialect.model_name) if dialect else (GENERIC, "")
         history = self._history(self._archive.keeper_for(model_name, self._summary_model or model))
         run = state.get("coldagent_run") or (yield from self._begin(state))["coldagent_run"]
         start, run = yield from self._open(history, run, state["messages"])
@@ -226,7 +227,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
             yield from _store(history, start, run, call, done, None)
 
         def ask(prompt: Prompt) -> Flow[Any]:
-            messages = shaped(prompt.messages, family, model_name)
+            messages = shaped(prompt.messages, profile, model_name)
             return flow.either(handler, handler, _with_messages(request, messages))
 
         response, prompt = yield from retry_with_smaller_prompt(

@@ -10,22 +10,20 @@ from pydantic import ValidationError
 from coldagent.config.keys import describe, fold, suggest
 from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
-from coldagent.providers import quirks
-from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL, PROVIDERS, SYNONYMS, refuse
 from coldagent.providers.credentials import key_text, settle_key
-from coldagent.providers.dialect import Dialect
-from coldagent.providers.wiring import client_arguments, rewired
+from coldagent.providers.dialect import Dialect, rewired
+from coldagent.providers.profiles import PROFILES, Profile, profile_named
+from coldagent.providers.profiles.base import refuse
 from coldagent.runtime import require
 
 TIMEOUT_SECONDS = 600
 CONNECT_SECONDS = 10
 _NOT_ARGUMENTS = {"provider", "model_name", "options", "response_format"}
-_NAMES = {fold(name): SYNONYMS.get(name, name) for name in [*PROVIDERS, *SYNONYMS]}
 
 
 def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
-    name = _NAMES.get(fold(keys.provider))
-    model_name = keys.model_name or (DEFAULT_LOCAL_MODEL if name == "local" else None)
+    profile = profile_named(keys.provider)
+    model_name = keys.model_name or (profile.default_model if profile else None)
     given = {
         key: value for key, value in keys if key not in _NOT_ARGUMENTS and value not in (None, [])
     }
@@ -34,8 +32,8 @@ def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
             given["api_key"] = key_text(keys.api_key.get_secret_value())
         if not model_name:
             raise ConfigError("model_name: name the model, such as 'gpt-5-nano'.")
-        if name:
-            model = _build_known(name, model_name, given, dict(keys.options), folder)
+        if profile:
+            model = _build_known(profile, model_name, given, dict(keys.options), folder)
         else:
             model = _build_other(keys.provider, model_name, given, dict(keys.options), folder)
         if keys.response_format is not None:
@@ -48,35 +46,28 @@ def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
 
 
 def _build_known(
-    name: str, model_name: str, given: dict[str, Any], options: dict[str, Any], folder: Path
+    profile: Profile, model_name: str, given: dict[str, Any], options: dict[str, Any], folder: Path
 ) -> BaseChatModel:
-    provider = PROVIDERS[name]
-    refuse(name, given.keys() - provider.arguments.keys())
-    if "api_key" in provider.arguments:
-        settle_key(name, given, options, folder)
-    if "timeout" in provider.arguments:
+    refuse(profile.name, given.keys() - profile.arguments.keys())
+    if "api_key" in profile.arguments:
+        settle_key(profile, given, options, folder)
+    if "timeout" in profile.arguments:
         _settle_timeout(given, options)
-    if provider.counts_first_attempt and "max_retries" in given:
-        given["max_retries"] += 1
-    arguments: dict[str, Any] = {
-        "model": model_name,
-        **quirks.prepare(name, model_name, given),
-    }
+    arguments: dict[str, Any] = {"model": model_name, **profile.prepare(model_name, given)}
     for key, value in given.items():
-        *parents, last = provider.arguments[key].split(".")
+        *parents, last = profile.arguments[key].split(".")
         target = arguments
         for parent in parents:
             target = target.setdefault(parent, {})
         target[last] = value
     arguments = _merged(arguments, options)
     try:
-        model_class = getattr(require(provider.module, provider.extra), provider.class_name)
+        model_class = getattr(require(profile.module, profile.extra), profile.class_name)
     except ConfigError as error:
         raise ConfigError(f"provider: {error}") from error.__cause__
-    arguments |= client_arguments(name, arguments, CONNECT_SECONDS)
+    arguments |= profile.client_arguments(arguments, CONNECT_SECONDS)
     model: BaseChatModel = rewired(model_class(**arguments), CONNECT_SECONDS)
-    if name in ("openai", "azure_openai"):
-        quirks.finish_openai(model, name, given)
+    profile.finish(model, given)
     return model
 
 
@@ -104,16 +95,23 @@ def _merged(ours: Any, theirs: Any) -> Any:
 def _build_other(
     provider: str, model_name: str, given: dict[str, Any], options: dict[str, Any], folder: Path
 ) -> BaseChatModel:
-    unknown = f"provider: '{provider}' is not built in. {suggest(provider, PROVIDERS)}"
+    names = [profile.name for profile in PROFILES]
+    unknown = f"provider: '{provider}' is not built in. {suggest(provider, names)}"
     try:
         chat_models = require("langchain.chat_models.base", "langchain")
     except ConfigError as error:
         raise ConfigError(f"{unknown} For LangChain's other providers: {error}") from None
-    known = {fold(name): name for name in chat_models._BUILTIN_PROVIDERS}
+    # Only this private table tells a provider's class, and so its keys, before one is built.
+    if not (classes := getattr(chat_models, "_BUILTIN_PROVIDERS", None)):
+        raise ConfigError(
+            f"{unknown} This version of langchain does not list its providers, so build the model "
+            "with its init_chat_model and pass that."
+        )
+    known = {fold(name): name for name in classes}
     if fold(provider) not in known:
         raise ConfigError(unknown)
     name = known[fold(provider)]
-    module, class_name, *_ = chat_models._BUILTIN_PROVIDERS[name]
+    module, class_name, *_ = classes[name]
     try:
         fields = getattr(importlib.import_module(module), class_name).model_fields
     except ImportError as error:
@@ -122,7 +120,9 @@ def _build_other(
     accepted = {each for key, field in fields.items() for each in (key, field.alias)}
     refuse(provider, given.keys() - accepted)
     if "api_key" in accepted and "base_url" not in given:
-        settle_key(name, given, options, folder)
+        profile = Profile()
+        profile.name = name
+        settle_key(profile, given, options, folder)
     if "timeout" in accepted:
         _settle_timeout(given, options)
     try:

@@ -5,20 +5,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from coldagent.errors import ConfigError
-from coldagent.providers.catalog import PROVIDERS
+from coldagent.providers.profiles import Profile
 
 _CREDENTIAL_OPTIONS = re.compile("api_key|token_provider|ad_token|auth_token|credentials|vertexai")
 _SERVER_OPTIONS = re.compile("base_url|api_base|api_url|endpoint")
-_TOKEN_OPTIONS = {"AZURE_OPENAI_AD_TOKEN": "azure_ad_token", "ANTHROPIC_AUTH_TOKEN": "auth_token"}
-_SERVER_VARIABLES = {
-    "anthropic": ("ANTHROPIC_API_URL", "ANTHROPIC_BASE_URL"),
-    "azure_openai": ("AZURE_OPENAI_ENDPOINT",),
-    "gemini": ("GOOGLE_GEMINI_BASE_URL",),
-    "ollama": ("OLLAMA_HOST",),
-}
 
 
 def key_text(key: str) -> str:
@@ -28,24 +20,20 @@ def key_text(key: str) -> str:
     return key
 
 
-def settle_key(name: str, given: dict[str, Any], options: dict[str, Any], folder: Path) -> None:
+def settle_key(
+    profile: Profile, given: dict[str, Any], options: dict[str, Any], folder: Path
+) -> None:
     """Complete `given` and `options`. The clients read the environment themselves, but no .env."""
-    known = PROVIDERS.get(name)
-    needed = known.key_variables if known else ()
+    name, needed = profile.name, profile.key_variables
     variables = needed or (f"{name.upper()}_API_KEY",)
-    if name == "azure_openai":
-        for key, variable in (
-            ("base_url", "AZURE_OPENAI_ENDPOINT"),
-            ("version", "OPENAI_API_VERSION"),
-        ):
-            is_set = key in given or PROVIDERS[name].arguments[key] in options
-            if not (is_set or os.getenv(variable)):
-                if not (value := _dotenv(folder).get(variable)):
-                    raise ConfigError(f"{key}: Azure needs one. Pass {key}, or set {variable}.")
-                given[key] = value
+    for key, variable in profile.required_keys.items():
+        if not (key in given or profile.arguments[key] in options or os.getenv(variable)):
+            if not (value := _dotenv(folder).get(variable)):
+                raise ConfigError(f"{key}: {name} needs one. Pass {key}, or set {variable}.")
+            given[key] = value
     if "api_key" in given or any(map(_CREDENTIAL_OPTIONS.search, options)):
         return
-    if "base_url" in given and name != "azure_openai" and not _is_ollamas(name, given["base_url"]):
+    if "base_url" in given and not profile.is_own_server(given["base_url"]):
         if needed or any(map(os.getenv, variables)):
             given["api_key"] = "none"  # or the client would send this server the provider's own key
         return
@@ -53,24 +41,20 @@ def settle_key(name: str, given: dict[str, Any], options: dict[str, Any], folder
         return
     file = _dotenv(folder)
     if found := next(filter(file.get, variables), None):
-        if found in _TOKEN_OPTIONS:
-            options[_TOKEN_OPTIONS[found]] = key_text(file[found])
+        if found in profile.token_options:
+            options[profile.token_options[found]] = key_text(file[found])
         else:
             given["api_key"] = key_text(file[found])
         # The key goes to the server that is named beside it, not to the provider's default one.
-        servers = _SERVER_VARIABLES.get(
-            name, (f"{name.upper()}_API_BASE", f"{name.upper()}_BASE_URL")
+        servers = profile.server_variables or (
+            f"{name.upper()}_API_BASE",
+            f"{name.upper()}_BASE_URL",
         )
         is_set = any(map(os.getenv, servers)) or any(map(_SERVER_OPTIONS.search, options))
         if not is_set and (server := next(filter(file.get, servers), None)):
             given.setdefault("base_url", file[server])
     elif needed:
         raise ConfigError(f"api_key: {name} needs one. Pass api_key, or set {needed[0]}.")
-
-
-def _is_ollamas(name: str, url: str) -> bool:
-    """Its hosted service is reached by `base_url`, and is what OLLAMA_API_KEY is for."""
-    return name == "ollama" and urlsplit(url)[:2] == ("https", "ollama.com")
 
 
 def _dotenv(folder: Path) -> Mapping[str, str]:

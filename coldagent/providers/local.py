@@ -17,7 +17,7 @@ from langchain_huggingface import ChatHuggingFace, HuggingFacePipeline
 
 from coldagent.errors import ConfigError, RequestError
 from coldagent.messages import blocks_of, is_text, text_of, with_content
-from coldagent.providers.catalog import DEFAULT_LOCAL_MODEL
+from coldagent.providers.profiles.local import DEFAULT_LOCAL_MODEL
 from coldagent.runtime import without_community_warning
 
 DEFAULT_MAX_TOKENS = 512

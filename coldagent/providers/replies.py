@@ -22,11 +22,11 @@ from coldagent.messages import (
     text_of,
     with_text,
 )
+from coldagent.providers.call_ids import CALL_BLOCKS, copy_keyed
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
-from coldagent.providers.dialect import family_of
+from coldagent.providers.profiles import profile_named, profile_of
 from coldagent.thinking import ThinkSplitter, answer_in
 
-_CALL_BLOCKS = {"function_call", "invalid_tool_call", "tool_call", "tool_call_chunk", "tool_use"}
 _MORE_THAN_TEXT = "additional_kwargs", "tool_call_chunks", "usage_metadata", "chunk_position"
 _REPEATED = {"model_provider"}
 _FAILURES = {"error", "failed", "aborted", "abort", "insufficient_system_resource"}
@@ -119,15 +119,11 @@ class StreamWatcher(BaseCallbackHandler):
 
 def must_finish(models: Sequence[BaseChatModel], message: AIMessage, is_streamed: bool) -> bool:
     """Whether a reply without a finish reason broke off. Some compatible servers send none."""
-    for model in models:
-        family = family_of(model)
-        if not family or model.require_finish_signal is False:
-            return False
-        if not (is_streamed or family == "ollama"):  # its client always streams
-            return False
-        if family == "openai" and not calls_of(message):  # the class checks this, if it is told to
-            return False
-    return True
+    return all(
+        profile_of(model).must_finish(message, is_streamed)
+        and model.require_finish_signal is not False
+        for model in models
+    )
 
 
 def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: bool) -> Reply:
@@ -142,6 +138,8 @@ def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: b
             f"The reply broke off (finish reason: {reason}). If this server never sends a finish "
             "reason, set require_finish_signal to false in the model's options."
         )
+    if reason and not _is_good_ending(message, reason):
+        raise EmptyReplyError(f"The model failed to answer (finish reason: {reason}).")
     if (text := answer_in(text_of(message))) != text_of(message):
         message = with_text(message, text)
     if reason == "model_context_window_exceeded" and (calls_of(message) or not text.strip()):
@@ -150,6 +148,13 @@ def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: b
         raise empty_reply(message)
     reply = _with_usable_calls(message, prompt) if calls_of(message) else Reply(message)
     return Reply(sendable(reply.message), reply.broken)
+
+
+def _is_good_ending(message: AIMessage, reason: str) -> bool:
+    # The reply names its provider, which may be that of a fallback.
+    profile = profile_named(message.response_metadata.get("model_provider") or "")
+    endings = profile.good_endings if profile else None
+    return endings is None or reason.lower() in endings
 
 
 def empty_reply(reply: AIMessage) -> EmptyReplyError:
@@ -169,9 +174,7 @@ def _with_usable_calls(message: AIMessage, prompt: Sequence[BaseMessage]) -> Rep
     for call in calls_of(message):
         if not (id_ := call["id"]) or id_ in used:
             id_ = new_call_id()
-            for key, by_id in extras.items():  # such as a signature of the call
-                if isinstance(by_id, dict) and call["id"] in by_id:
-                    extras[key] = {**by_id, id_: by_id[call["id"]]}
+            copy_keyed(extras, call["id"], id_)
         if (arguments := parse_arguments(call["args"])) is None:
             broken.add(id_)
         used.add(id_)
@@ -181,7 +184,7 @@ def _with_usable_calls(message: AIMessage, prompt: Sequence[BaseMessage]) -> Rep
     if isinstance(message.content, list) and (broken or _ids(calls) != _ids(calls_of(message))):
         # The clients make these blocks anew from `tool_calls`.
         update["content"] = [
-            b for b in message.content if isinstance(b, str) or b.get("type") not in _CALL_BLOCKS
+            b for b in message.content if isinstance(b, str) or b.get("type") not in CALL_BLOCKS
         ]
     return Reply(message.model_copy(update=update), frozenset(broken))
 

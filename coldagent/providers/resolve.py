@@ -11,8 +11,7 @@ from coldagent.config.keys import fold, suggest
 from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
 from coldagent.providers.build import build_model
-from coldagent.providers.dialect import chat_models_in
-from coldagent.providers.wiring import rewired
+from coldagent.providers.dialect import chat_models_in, rewired
 
 
 def resolve_model(

@@ -58,7 +58,7 @@ class Model:
     ) -> Emitting[Event, Reply]:
         """With `emit`, the reply is streamed to it."""
         dialect, arguments = self.dialect, dict[str, Any]()
-        messages = shaped(prompt.messages, dialect.family, dialect.model_name)
+        messages = shaped(prompt.messages, dialect.profile, dialect.model_name)
         if caches:
             messages, arguments = dialect.cached(messages, prompt.stable)
         read = partial(_streamed, emit=emit, stop=stop) if emit or stop else None
@@ -117,7 +117,8 @@ class Model:
                 forms = partial(model.invoke, **arguments), partial(model.ainvoke, **arguments)
                 message = yield from either(*forms, messages, config)
         except (KeyError, TypeError, ValidationError) as error:
-            if not self.dialect.family or "keyword argument" in str(error):  # the app's mistake
+            is_known = self.dialect.profile.base_class
+            if not is_known or "keyword argument" in str(error):  # the app's mistake
                 raise
             raise EmptyReplyError(
                 f"The model's client could not read the reply ({type(error).__name__}). This "

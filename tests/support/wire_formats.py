@@ -47,6 +47,15 @@ def check_order(steps):
     need(not waiting, "every tool call must be followed by its result")
 
 
+def check_unique(call_ids):
+    need(len(set(call_ids)) == len(call_ids), "tool call ids must be unique")
+
+
+def check_breakpoints(body, messages):
+    if '"prompt_cache_breakpoint":' in json.dumps(messages):
+        need(re.match(r"gpt-(5\.[6-9]|6)", body["model"]), "this model takes no cache breakpoint")
+
+
 def check_tool(name, schema):
     need(re.fullmatch("[A-Za-z0-9_-]{1,64}", name), "a tool's name does not match the pattern")
     if schema:
@@ -120,6 +129,8 @@ class ChatCompletions(Format):
                 "input_audio" not in kinds or re.search("audio|voxtral", body["model"]),
                 "this model takes no audio",
             )
+        check_unique([id_ for m in talk if m["role"] == "assistant" for id_ in self.ids(m)])
+        check_breakpoints(body, messages)
         for tool in body.get("tools", ()):
             check_tool(tool["function"]["name"], tool["function"].get("parameters"))
         return text_in(messages[-1]["content"])
@@ -254,6 +265,7 @@ class Anthropic(Format):
             results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
             calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
             steps.append(("tool", results) if results else (message["role"], calls))
+        check_unique([id_ for role, ids in steps if role == "assistant" for id_ in ids])
         check_order(steps[:-1] if self.is_paused else steps)  # a paused reply is sent back last
         return text_in(messages[-1]["content"])
 
@@ -425,6 +437,8 @@ class Responses(Format):
             elif steps or item["role"] not in ("system", "developer"):
                 steps.append((item["role"], []))
         check_order(steps)
+        check_unique([id_ for role, ids in steps if role == "assistant" for id_ in ids])
+        check_breakpoints(self.body, self.body["input"])
         return text_in(self.body["input"][-1].get("content"))
 
     def whole(self, reply):
