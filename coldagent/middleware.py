@@ -42,6 +42,7 @@ from coldagent.messages import (
 from coldagent.providers.dialect import Dialect, chat_models_in
 from coldagent.providers.outgoing import shaped
 from coldagent.providers.profiles import GENERIC
+from coldagent.providers.replies import ended_in_failure
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import parse_request
 from coldagent.response import Usage
@@ -284,7 +285,8 @@ def _answer(steps: list[BaseMessage], structured: object) -> tuple[AIMessage, in
     """The run's answer as a reply in words, and how many of the last steps it stands for."""
     last = steps[-1]
     if isinstance(last, AIMessage):
-        return (last, 1) if text_of(last).strip() and not calls_of(last) else None
+        is_answer = text_of(last).strip() and not (calls_of(last) or ended_in_failure(last))
+        return (last, 1) if is_answer else None
     if last.type != "tool":
         return None
     if structured is None:  # a tool with `return_direct`

@@ -5,11 +5,13 @@ import sys
 from itertools import pairwise
 
 import pytest
+from langchain.agents import create_agent
 from langchain.chat_models import base as langchain_models
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 
 from coldagent import Agent, ChatModel, ConfigError, EmptyReplyError
+from coldagent.middleware import MemoryMiddleware
 from tests.support.helpers import stored
 from tests.support.provider import PROVIDERS, Reply
 from tests.support.wire_formats import Gemini, text_in
@@ -23,7 +25,7 @@ def weather(city: str) -> str:
 
 
 def answer(agent, question, streams):
-    return list(agent.stream(question)) if streams else agent.chat(question)
+    return list(agent.chat_stream(question)) if streams else agent.chat(question)
 
 
 @pytest.mark.filterwarnings("ignore:.* is not a valid FinishReason")
@@ -43,6 +45,15 @@ def test_gemini_failing_as_a_fallback_is_an_error(provider):
     provider.script(Reply(status=500), Reply("Let me look", finish="MALFORMED_FUNCTION_CALL"))
     with pytest.raises(EmptyReplyError, match="MALFORMED_FUNCTION_CALL"):
         Agent(chat_model=first.with_fallbacks([second])).chat("hi")
+
+
+def test_the_middleware_does_not_store_geminis_failure_as_an_answer(provider, name):
+    provider.script(Reply("Let me look", finish="MALFORMED_FUNCTION_CALL"), "Hello.")
+    with MemoryMiddleware(name=name) as memory:
+        app = create_agent(ChatModel(provider.config("gemini")).runnable, middleware=[memory])
+        for question in "one", "two":
+            app.invoke({"messages": question}, {"configurable": {"session_id": "ada"}})
+    assert [text_in(each["parts"]) for each in provider.body["contents"]] == ["two"]
 
 
 def prefixes_at_breakpoints(body):

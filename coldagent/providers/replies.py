@@ -24,7 +24,7 @@ from coldagent.messages import (
 )
 from coldagent.providers.call_ids import CALL_BLOCKS, copy_keyed
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
-from coldagent.providers.profiles import profile_named, profile_of
+from coldagent.providers.profiles import GENERIC, Profile, profile_named, profile_of
 from coldagent.thinking import ThinkSplitter, answer_in
 
 _MORE_THAN_TEXT = "additional_kwargs", "tool_call_chunks", "usage_metadata", "chunk_position"
@@ -129,7 +129,8 @@ def must_finish(models: Sequence[BaseChatModel], message: AIMessage, is_streamed
 def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: bool) -> Reply:
     """Raises unless the reply is whole and was not withheld."""
     reason = finish_reason(message)
-    if cause := refusal_in(message):
+    is_filtered = (reason or "").lower() in _profile_behind(message).filter_endings
+    if cause := reason if is_filtered else refusal_in(message):
         raise WithheldReplyError(
             f"The model refused to answer, or the provider's filter stopped it ({cause})."
         )
@@ -138,7 +139,7 @@ def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: b
             f"The reply broke off (finish reason: {reason}). If this server never sends a finish "
             "reason, set require_finish_signal to false in the model's options."
         )
-    if reason and not _is_good_ending(message, reason):
+    if ended_in_failure(message):
         raise EmptyReplyError(f"The model failed to answer (finish reason: {reason}).")
     if (text := answer_in(text_of(message))) != text_of(message):
         message = with_text(message, text)
@@ -150,11 +151,14 @@ def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: b
     return Reply(sendable(reply.message), reply.broken)
 
 
-def _is_good_ending(message: AIMessage, reason: str) -> bool:
-    # The reply names its provider, which may be that of a fallback.
-    profile = profile_named(message.response_metadata.get("model_provider") or "")
-    endings = profile.good_endings if profile else None
-    return endings is None or reason.lower() in endings
+def ended_in_failure(reply: AIMessage) -> bool:
+    reason, good = finish_reason(reply), _profile_behind(reply).good_endings
+    return bool(reason and good and reason.lower() not in good)
+
+
+def _profile_behind(reply: AIMessage) -> Profile:
+    """A reply names its provider, which may be that of a fallback."""
+    return profile_named(reply.response_metadata.get("model_provider") or "") or GENERIC
 
 
 def empty_reply(reply: AIMessage) -> EmptyReplyError:

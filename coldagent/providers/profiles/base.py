@@ -67,6 +67,8 @@ class Profile:
     """Whether it can enforce a reply format."""
     good_endings: frozenset[str] | None = None
     """All the finish reasons of a usable reply, in lower case, if the provider has a fixed list."""
+    filter_endings: frozenset[str] = frozenset()
+    """The finish reasons of its filters that LangChain does not report as refusals."""
 
     media_types = PICTURES
     """A pattern for the MIME types that it takes."""

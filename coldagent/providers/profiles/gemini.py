@@ -23,6 +23,7 @@ class Gemini(Profile):
     server_variables = ("GOOGLE_GEMINI_BASE_URL",)
     takes_formats = True
     good_endings = frozenset({"stop", "max_tokens"})
+    filter_endings = frozenset({"model_armor"})
     media_types = "image/(png|jpeg|webp|heic|heif)|audio/.+|video/.+|application/pdf"
     takes_media_in_results = True
 
