@@ -12,6 +12,8 @@ MAX_RESULT_CHARACTERS = 200_000
 CUT_MARK = "\n[truncated to fit]"
 _REASONING_BLOCKS = {"reasoning", "redacted_thinking", "thinking"}
 _REASONING_KEYS = {"extra_content", "reasoning", "reasoning_content", "reasoning_details"}
+# Reasoning that DeepSeek wants back in later turns. No other client sends a key of this name.
+KEPT_REASONING = "kept_reasoning"
 _DERIVED_KEYS = {"function_call", "parsed", "tool_calls"}
 _REPLAY_METADATA = ("model_provider", "output_version")
 FINISH_KEYS = "finish_reason", "stop_reason", "done_reason", "status", "normalized_finish_reason"

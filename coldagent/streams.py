@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, Self
 
 from coldagent import display, flow
@@ -114,7 +114,9 @@ class AsyncChatStream(_Ending, AsyncIterator[str]):
         """As `ChatStream.stop`, from any task or thread. Await it to wait until it is stored."""
         if not self._stop.is_set:
             self._stop.set()
-            loop = self._loop or asyncio._get_running_loop()
+            loop = self._loop
+            with suppress(RuntimeError):  # this thread runs no loop
+                loop = loop or asyncio.get_running_loop()
             if loop and not loop.is_closed():
                 self._stopping = _Stopping(
                     asyncio.run_coroutine_threadsafe(self._next_event(), loop)

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.rate_limiters import BaseRateLimiter
+from pydantic import BaseModel
 
 from coldagent.providers.openai import ChatOpenAI
 from tests.support.provider import Reply
@@ -35,6 +37,7 @@ options = st.fixed_dictionaries(
         "default_query": st.just({"tenant": "a b"}),
         "output_version": st.just("v1"),
         "streaming": st.booleans(),
+        "model_kwargs": st.just({"extra_headers": {"x-team": "a"}, "extra_query": {"q": "1"}}),
     },
 )
 
@@ -79,6 +82,28 @@ def build(provider, loop):
         loop.run(keys["http_async_client"].aclose())
 
 
+class Recorder(BaseCallbackHandler, BaseRateLimiter):
+    """A callback and a rate limiter that notes what it is told."""
+
+    run_inline = True
+
+    def __init__(self):
+        self.seen = []
+
+    def on_chat_model_start(self, serialized, messages, **kwargs):
+        self.seen.append(messages)
+
+    def on_llm_end(self, response, **kwargs):
+        self.seen.append(response.generations[0][0].text)
+
+    def acquire(self, *, blocking=True):
+        self.seen.append("acquired")
+        return True
+
+    async def aacquire(self, *, blocking=True):
+        return self.acquire()
+
+
 def comparable(message):
     """Without the ids, which are new in each reply."""
     fields = message.model_dump()
@@ -91,23 +116,57 @@ def comparable(message):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(prompts(), options, text, st.lists(arguments, max_size=2), st.booleans())
+@settings(
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    prompts(),
+    options,
+    text,
+    st.lists(arguments, max_size=2),
+    st.sets(st.sampled_from(["callbacks", "cache", "rate_limiter"])),
+)
 def test_it_sends_and_returns_what_the_stock_class_does(
-    provider, build, loop, way, prompt, keys, answer, calls, is_observed
+    provider, build, loop, way, prompt, keys, answer, calls, attached
 ):
     seen = []
     for kind in langchain_openai.ChatOpenAI, ChatOpenAI:
-        model = build(kind, callbacks=[BaseCallbackHandler()] * is_observed, **keys)
-        provider.script(Reply(answer, [("look", each) for each in calls]))
-        reply = WAYS[way](loop, model.bind_tools([LOOK]) if calls else model, prompt)
-        request = provider.requests[-1]
+        recorder, before = Recorder(), len(provider.requests)
+        extras = {"callbacks": [recorder], "cache": InMemoryCache(), "rate_limiter": recorder}
+        model = build(kind, **{name: extras[name] for name in attached}, **keys)
+        model = model.bind_tools([LOOK]) if calls else model
+        provider.replies.clear()
+        provider.script(*[Reply(answer, [("look", each) for each in calls])] * 2)
+        reply = comparable(WAYS[way](loop, model, prompt))
+        WAYS[way](loop, model, prompt)  # which a cache may answer
+        request, count = provider.requests[-1], len(provider.requests) - before
         # The stock class says so only if `streaming` is set.
         body = {"stream": False, **request.body}
-        headers = [request.headers.get(name) for name in ("authorization", "content-type")]
-        seen.append((request.path, headers, body, comparable(reply)))
+        headers = [request.headers.get(n) for n in ("authorization", "content-type", "x-team")]
+        seen.append((request.path, headers, body, reply, count, recorder.seen))
     for stock, ours in zip(*seen, strict=True):
         assert ours == stock
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # from the stock class
+def test_what_only_the_stock_class_can_do_is_left_to_it(provider, build, loop, way):
+    def ask(model):
+        return WAYS[way](loop, model, [HumanMessage("a")])
+
+    class Answer(BaseModel):
+        city: str
+
+    assert "headers" in ask(build(ChatOpenAI, include_response_headers=True)).response_metadata
+    parsed = ask(build(ChatOpenAI).bind(response_format=Answer)).additional_kwargs["parsed"]
+    assert parsed == Answer(city="text")
+    ask(build(ChatOpenAI, use_responses_api=True))
+    assert provider.requests[-1].path == "/v1/responses"
+    other = build(langchain_openai.ChatOpenAI, default_query={"own": "1"})
+    name = "async_client" if way.startswith("a") else "client"
+    ask(build(ChatOpenAI).model_copy(update={name: getattr(other, name)}))
+    assert provider.requests[-1].path.endswith("?own=1")
 
 
 def test_a_cache_and_a_callback_from_the_context_still_see_the_call(provider, build):

@@ -9,8 +9,11 @@ import importlib
 import os
 import socket
 import ssl
+import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any
 from urllib.request import getproxies
@@ -24,7 +27,83 @@ _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name, value in _PROBES.items()
     if hasattr(socket, name)
 ]
+_MOST_IDLE = 100
 _FOR_POOL = "verify", "cert", "trust_env", "http1", "http2", "limits", "proxy", "socket_options"
+
+
+class _HungUp(BaseException):
+    """Ends a stopped request. Clients would retry after an `Exception`."""
+
+
+class _Line:
+    """A pool that one stream uses at a time, so that its sockets are known to be that stream's."""
+
+    def __init__(self, pool: Any) -> None:
+        self.pool, self.sockets = pool, weakref.WeakSet[socket.socket]()
+
+
+class Hangup:
+    """Lets another thread end sync requests, even those that still wait for their headers."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_hung_up, self._is_over = threading.Lock(), False, False
+        self._borrowed: dict[Transport, _Line] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Covers the requests that are made inside it through our transport."""
+        token = _hangup.set(self)
+        try:
+            yield
+        finally:
+            _hangup.reset(token)
+            with self._lock:
+                borrowed, self._borrowed, self._is_over = self._borrowed, {}, True
+            for owner, line in borrowed.items():
+                owner.take_back(line)
+
+    def hang_up(self) -> None:
+        with self._lock:
+            self._is_hung_up = True
+            for line in self._borrowed.values():
+                for each in line.sockets:
+                    with suppress(OSError):  # it is closed already
+                        # Unlike `close`, this wakes a blocked read. TLS's own would drop its state.
+                        socket.socket.shutdown(each, socket.SHUT_RDWR)
+
+    def send(self, owner: "Transport", request: Any, send: Callable[[Any], Any]) -> Any:
+        """Call `send` with a pool whose sockets `hang_up` can reach."""
+        with self._lock:
+            if self._is_hung_up:
+                raise _HungUp
+            if not (line := self._borrowed.get(owner)):
+                line = self._borrowed[owner] = owner.lend()
+        theirs = request.extensions.get("trace")
+
+        def trace(event: str, details: dict[str, Any]) -> None:
+            if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+                with self._lock:
+                    line.sockets.add(details["return_value"].get_extra_info("socket"))
+                if self._is_hung_up:
+                    self.hang_up()
+            if theirs:
+                theirs(event, details)
+
+        request.extensions["trace"] = trace
+        try:
+            return send(line.pool)
+        except Exception:
+            if self._is_hung_up:
+                raise _HungUp from None
+            raise
+
+    @staticmethod
+    def current() -> "Hangup | None":
+        hangup = _hangup.get()
+        return None if hangup is None or hangup._is_over else hangup
+
+
+_hangup = ContextVar[Hangup | None]("hangup", default=None)
 
 
 class Transport:
@@ -32,7 +111,7 @@ class Transport:
 
     def __init__(self, httpx: Any, connect: float | None, arguments: dict[str, Any]) -> None:
         self._connect = connect
-        limits = httpx.Limits(max_connections=1000, max_keepalive_connections=100)
+        limits = httpx.Limits(max_connections=1000, max_keepalive_connections=_MOST_IDLE)
         arguments = {"limits": limits, **arguments}
         socket_options = arguments.pop("socket_options", _KEEP_ALIVE)
         # Only a whole client knows httpx's rules for HTTPS_PROXY and NO_PROXY.
@@ -42,16 +121,37 @@ class Transport:
         else:
             pool, async_pool = httpx.HTTPTransport, httpx.AsyncHTTPTransport
             arguments["socket_options"] = socket_options
-        self._pools = PerProcess(lambda: pool(**arguments))
+        self._new_pool: Callable[[], Any] = lambda: pool(**arguments)
+        self._pools = PerProcess(self._new_pool)
+        self._idle_lines = PerProcess(list[_Line])
         self._async_pools = PerProcess(
             lambda: PerLoop(lambda: async_pool(**arguments), lambda opened: opened.aclose())
         )
-        weakref.finalize(self, _close, self._pools)
+        weakref.finalize(self, _close, self._pools, self._idle_lines)
+
+    def lend(self) -> _Line:
+        try:
+            return self._idle_lines.get().pop()
+        except IndexError:
+            return _Line(self._new_pool())
+
+    def take_back(self, line: _Line) -> None:
+        if len(idle := self._idle_lines.get()) < _MOST_IDLE:
+            idle.append(line)
+        else:
+            line.pool.close()
 
     def handle_request(self, request: Any) -> Any:
         self._limit_connecting(request)
-        pool = self._pools.get()
-        return pool.send(request, stream=True) if self._by_client else pool.handle_request(request)
+
+        def send(pool: Any) -> Any:
+            if self._by_client:
+                return pool.send(request, stream=True)
+            return pool.handle_request(request)
+
+        if hangup := Hangup.current():
+            return hangup.send(self, request, send)
+        return send(self._pools.get())
 
     async def handle_async_request(self, request: Any) -> Any:
         self._limit_connecting(request)
@@ -67,7 +167,9 @@ class Transport:
             request.extensions["timeout"] = {**timeout, "connect": min(seconds, self._connect)}
 
 
-def _close(pools: PerProcess[Any]) -> None:
+def _close(pools: PerProcess[Any], idle_lines: PerProcess[list[_Line]]) -> None:
+    for line in idle_lines.pop() or ():
+        line.pool.close()
     if pool := pools.pop():
         pool.close()
 

@@ -1,13 +1,17 @@
-"""`ChatOpenAI` that reads and writes Chat Completions itself.
+"""`ChatOpenAI` that repairs what compatible servers send, which the stock class drops or garbles.
 
-The stock class drops or garbles what compatible servers send, and with the SDK it walks each
-message and delta several times. The SDK still sends the request, retries and names the errors.
+The SDK joins the URL, sends, retries, decodes events and names the errors. Its `post` is used with
+a plain body, because `create` walks each message and builds a model for each delta.
 """
 
+import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import httpx2
@@ -17,15 +21,17 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Huma
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_openai.chat_models import base
 from openai.types import completion_usage
-from pydantic_core import to_json
 
 from coldagent.errors import EmptyReplyError
+from coldagent.messages import KEPT_REASONING
+from coldagent.private_names import OPENAI_MODEL, OPENAI_MODULE, uses_responses_api
 from coldagent.providers.calls import new_call_id, parse_arguments
-from coldagent.providers.openai_stream import REASONING_KEYS, Deltas, read_json, text_in
-from coldagent.providers.unobserved import Unobserved
+from coldagent.providers.openai_stream import REASONING_KEYS, Deltas, text_in
 
 _PLAIN_ROLES = {HumanMessage: "user", AIMessage: "assistant"}
-_REQUEST_OPTIONS = "extra_headers", "extra_query", "timeout"
+_REQUEST_OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
+# DeepSeek's own names for its models, which gateways to it keep.
+_DEEPSEEK_MODEL = re.compile(r"deepseek-(chat|reasoner|flash|pro|v\d+-(flash|pro))")
 _NO_USAGE = dict.fromkeys(completion_usage.CompletionUsage.model_fields)
 _NO_DETAILS = {
     "prompt_tokens_details": dict.fromkeys(completion_usage.PromptTokensDetails.model_fields),
@@ -33,10 +39,14 @@ _NO_DETAILS = {
         completion_usage.CompletionTokensDetails.model_fields
     ),
 }
+_CHUNK_TIMEOUT_VARIABLE = "LANGCHAIN_OPENAI_STREAM_CHUNK_TIMEOUT_S"
+_END = object()
 Messages = list[BaseMessage]
 
 
-class _OwnWire(Unobserved, base.BaseChatOpenAI):
+class _OwnWire(base.BaseChatOpenAI):
+    """The Chat Completions calls that OpenAI's and Azure's classes share."""
+
     def _generate(
         self,
         messages: Messages,
@@ -46,8 +56,9 @@ class _OwnWire(Unobserved, base.BaseChatOpenAI):
     ) -> ChatResult:
         if not self._is_ours(kwargs):
             return super()._generate(messages, stop, run_manager, **kwargs)
+        payload = self._payload(messages, stop, kwargs, stream=False)
         with _langchain_errors():
-            return self._result(self.root_client.post(**self._request(messages, stop, kwargs)))
+            return self._result(_send(self.root_client, payload, openai.Stream[object]), payload)
 
     async def _agenerate(
         self,
@@ -58,9 +69,10 @@ class _OwnWire(Unobserved, base.BaseChatOpenAI):
     ) -> ChatResult:
         if not self._is_ours(kwargs):
             return await super()._agenerate(messages, stop, run_manager, **kwargs)
+        payload = self._payload(messages, stop, kwargs, stream=False)
         with _langchain_errors():
-            request = self._request(messages, stop, kwargs)
-            return self._result(await self.root_async_client.post(**request))
+            reply = await _send(self.root_async_client, payload, openai.AsyncStream[object])
+            return self._result(reply, payload)
 
     def _stream(
         self,
@@ -72,15 +84,13 @@ class _OwnWire(Unobserved, base.BaseChatOpenAI):
         if not self._is_ours(kwargs):
             yield from super()._stream(messages, stop, run_manager, **kwargs)
             return
-        with _langchain_errors():
-            response = self.root_client.post(**self._request(messages, stop, kwargs, stream=True))
-            try:
-                deltas = self._deltas(response)
-                for received in response.iter_bytes():
-                    yield from deltas.feed(received)
-            finally:
-                response.close()
-            yield from deltas.finish()
+        payload = self._payload(messages, stop, kwargs, stream=True)
+        deltas = self._deltas(payload)
+        with _langchain_errors(), _send(self.root_client, payload, openai.Stream[object]) as events:
+            for event in events:
+                if chunk := deltas.chunk(_as_data(event)):
+                    yield chunk
+        yield deltas.last_chunk()
 
     async def _astream(
         self,
@@ -93,93 +103,161 @@ class _OwnWire(Unobserved, base.BaseChatOpenAI):
             async for each in super()._astream(messages, stop, run_manager, **kwargs):
                 yield each
             return
-        with _langchain_errors():
-            request = self._request(messages, stop, kwargs, stream=True)
-            if "stream_chunk_timeout" in self.model_fields_set and self.stream_chunk_timeout:
-                request["options"].setdefault("timeout", self.stream_chunk_timeout)
-            response = await self.root_async_client.post(**request)
+        payload = self._payload(messages, stop, kwargs, stream=True)
+        deltas, seconds, count = self._deltas(payload), self._chunk_seconds(), 0
+
+        async def in_time(waiting: Awaitable[Any]) -> Any:
             try:
-                deltas = self._deltas(response)
-                async for received in response.aiter_bytes():
-                    for chunk in deltas.feed(received):
+                async with asyncio.timeout(seconds):
+                    return await waiting
+            except TimeoutError as error:
+                raise langchain_openai.StreamChunkTimeoutError(
+                    seconds or 0, model_name=self.model_name, chunks_received=count
+                ) from error
+
+        with _langchain_errors():
+            opening = _send(self.root_async_client, payload, openai.AsyncStream[object])
+            async with await in_time(opening) as stream:
+                events = aiter(stream)
+                while (event := await in_time(anext(events, _END))) is not _END:
+                    count += 1
+                    if chunk := deltas.chunk(_as_data(event)):
                         yield chunk
-            finally:
-                await response.aclose()
-            for chunk in deltas.finish():
-                yield chunk
+        yield deltas.last_chunk()
+
+    def _chunk_seconds(self) -> float | None:
+        """The stock default must not cut short a slow model that `timeout` allows for."""
+        seconds = self.stream_chunk_timeout
+        if "stream_chunk_timeout" in self.model_fields_set or os.getenv(_CHUNK_TIMEOUT_VARIABLE):
+            return seconds or None
+        allowed = getattr(self.request_timeout, "read", self.request_timeout)
+        return max(seconds or 0, allowed if isinstance(allowed, int | float) else 0) or None
 
     def _is_ours(self, kwargs: dict[str, Any]) -> bool:
         """The stock class keeps the Responses API, the SDK's parser and an app's own client."""
-        given = {**self.model_kwargs, **kwargs}
         sync, async_ = self.root_client, self.root_async_client
         return (
-            async_ is not None
+            all(hasattr(super(_OwnWire, self), name) for name in OPENAI_MODEL)
+            and all(hasattr(base, name) for name in OPENAI_MODULE)
+            and async_ is not None
             and self.async_client is async_.chat.completions
             and self.client is (sync and sync.chat.completions)
-            and "response_format" not in given
+            and "response_format" not in {**self.model_kwargs, **kwargs}
             and not (self.include_response_headers or self._uses_gateway)
-            and not self._use_responses_api(given)
+            and not uses_responses_api(self, kwargs)
         )
 
-    def _request(
-        self,
-        messages: Messages,
-        stop: list[str] | None,
-        kwargs: dict[str, Any],
-        stream: bool = False,
+    def _payload(
+        self, messages: Messages, stop: list[str] | None, kwargs: dict[str, Any], stream: bool
     ) -> dict[str, Any]:
+        """The arguments of the SDK's `create`."""
         kwargs = {**kwargs, "stream": stream}
         if self._should_stream_usage(kwargs.pop("stream_usage", None), **kwargs) and stream:
             kwargs["stream_options"] = {"include_usage": True}
-        plain = [_plain(message) for message in messages]
-        others = [message for message, known in zip(messages, plain, strict=True) if not known]
-        body = self._get_request_payload(others, stop=stop, **kwargs)
-        converted = iter(body["messages"])
-        body["messages"] = [known or next(converted) for known in plain]
-        for message, sent in zip(messages, body["messages"], strict=True):
+        return self._get_request_payload(messages, stop=stop, **kwargs)
+
+    def _get_request_payload(self, input_: Any, **kwargs: Any) -> dict[str, Any]:
+        is_messages = type(input_) is list and all(isinstance(m, BaseMessage) for m in input_)
+        if not is_messages or uses_responses_api(self, kwargs):
+            return super()._get_request_payload(input_, **kwargs)
+        plain = [_plain(message) for message in input_]
+        others = [message for message, known in zip(input_, plain, strict=True) if not known]
+        payload = super()._get_request_payload(others, **kwargs)
+        if "messages" not in payload:  # the Responses API after all
+            return super()._get_request_payload(input_, **kwargs)
+        converted = iter(payload["messages"])
+        payload["messages"] = [known or next(converted) for known in plain]
+        keeps_reasoning = self._keeps_reasoning(payload)
+        for message, sent in zip(input_, payload["messages"], strict=True):
             if "tool_calls" in sent:
                 _add_reasoning(message.additional_kwargs, sent)
-        body |= body.pop("extra_body", None) or {}
-        given = {key: body.pop(key) for key in _REQUEST_OPTIONS if key in body}
-        options = openai._base_client.make_request_options(**given, security={"bearer_auth": True})
-        request = {"options": options, "cast_to": httpx2.Response, "stream": stream}
-        if type(sdk := self.root_async_client) is not openai.AsyncOpenAI:
-            return {**request, "path": "/chat/completions", "body": body}  # Azure's reads both
-        return {**request, "path": f"{sdk.base_url}chat/completions", "content": to_json(body)}
+            if keeps_reasoning and sent["role"] == "assistant":
+                kept = message.additional_kwargs.get(KEPT_REASONING, "")
+                sent.setdefault("reasoning_content", kept)
+        return payload
 
-    def _result(self, response: httpx2.Response) -> ChatResult:
+    def _keeps_reasoning(self, payload: dict[str, Any]) -> bool:
+        """With tools, DeepSeek refuses an earlier reply that lacks `reasoning_content`."""
+        if not payload.get("tools"):
+            return False
+        host = self.root_async_client and self.root_async_client.base_url.host
+        return host == "api.deepseek.com" or bool(_DEEPSEEK_MODEL.match(self.model_name or ""))
+
+    def _result(self, reply: Any, payload: dict[str, Any]) -> ChatResult:
         try:
-            if (data := read_json(response.content)).get("error"):
-                raise _error_in(response, data["error"])
+            data = reply.json() if isinstance(reply, httpx2.Response) else _as_data(reply)
+            if data.get("error"):
+                raise self._error(data["error"])
             replies = [_repaired(choice) for choice in data["choices"] or [{}]]
         except (AttributeError, KeyError, TypeError, ValueError):
+            kind = f" ({reply.headers.get('content-type')})" if hasattr(reply, "headers") else ""
             raise EmptyReplyError(
-                f"The server's reply ({response.headers.get('content-type')}) holds no chat "
-                "completion. Check base_url, which often has to end in /v1."
+                f"The server's reply{kind} holds no chat completion. Check base_url, which often "
+                "has to end in /v1."
             ) from None
         # Not Azure's own, which raises a bare ValueError for a filtered reply.
         is_filtered = any(c["finish_reason"] == "content_filter" for c in data["choices"])
         read = base.BaseChatOpenAI if is_filtered else type(self)
         result = read._create_chat_result(self, _with_every_field(data))
         for generation, extras in zip(result.generations, replies, strict=True):
+            if "reasoning_content" in extras and self._keeps_reasoning(payload):
+                extras[KEPT_REASONING] = extras["reasoning_content"]
             generation.message.additional_kwargs.update(extras)
         return result
 
-    def _deltas(self, response: httpx2.Response) -> Deltas:
+    def _error(self, error: Any) -> Exception:
+        """For an error that came with status 200."""
+        message = error.get("message") if isinstance(error, dict) else error
+        request = httpx2.Request("POST", self.root_async_client.base_url)
+        return openai.APIError(str(message or "The server sent an error."), request, body=error)
+
+    def _deltas(self, payload: dict[str, Any]) -> Deltas:
         convert = partial(
             self._convert_chunk_to_generation_chunk,
             default_chunk_class=AIMessageChunk,
             base_generation_info=None,
         )
-        return Deltas(convert, partial(_error_in, response))
+        return Deltas(convert, self._keeps_reasoning(payload))
 
 
 class ChatOpenAI(_OwnWire, langchain_openai.ChatOpenAI):
-    pass
+    """OpenAI, or a server that is compatible with it."""
 
 
 class AzureChatOpenAI(_OwnWire, langchain_openai.AzureChatOpenAI):
-    pass
+    """OpenAI's models on Azure."""
+
+
+def _send(sdk: Any, payload: dict[str, Any], stream_class: Any) -> Any:
+    """The reply or its stream of events. From an async client, it has to be awaited."""
+    create = sdk.chat.completions.create
+    # OpenInference wraps `request`, and finds the usage only in the models of `create`.
+    if not (_is_the_sdks_own(create) and _is_the_sdks_own(sdk.request)):
+        return create(**payload)
+    body = dict(payload)
+    options = {name: body.pop(key) for key, name in _REQUEST_OPTIONS.items() if key in body}
+    options = {name: value for name, value in options.items() if value or name == "timeout"}
+    body |= body.pop("extra_body", None) or {}
+    return sdk.post(
+        "/chat/completions",
+        body=body,
+        options={**options, "security": {"bearer_auth": True}},
+        cast_to=object if payload["stream"] else httpx2.Response,
+        stream=payload["stream"],
+        stream_cls=stream_class,
+    )
+
+
+def _is_the_sdks_own(method: Any) -> bool:
+    """False for a mock or a tracer. Those can copy a function's names, but not its globals."""
+    if type(method) is not MethodType or type(method.__func__) is not FunctionType:
+        return False
+    return str(method.__func__.__globals__.get("__name__")).startswith("openai.")
+
+
+def _as_data(reply: Any) -> Any:
+    """`post` gives plain data, and `create` the SDK's models."""
+    return reply if isinstance(reply, dict) else reply.model_dump(warnings=False)
 
 
 def _plain(message: BaseMessage) -> dict[str, Any] | None:
@@ -236,22 +314,10 @@ def _with_every_field(data: dict[str, Any]) -> dict[str, Any]:
     return {"system_fingerprint": None, **data}
 
 
-def _error_in(response: httpx2.Response, error: Any) -> Exception:
-    message = error.get("message") if isinstance(error, dict) else error
-    return openai.APIError(
-        str(message or "The server sent an error."), response.request, body=error
-    )
-
-
 @contextmanager
 def _langchain_errors() -> Iterator[None]:
     try:
-        try:
-            yield
-        except httpx2.TimeoutException as error:  # while a stream is read
-            raise openai.APITimeoutError(error.request) from error
-        except httpx2.RequestError as error:
-            raise openai.APIConnectionError(request=error.request) from error
+        yield
     except openai.BadRequestError as error:
         base._handle_openai_bad_request(error)
     except openai.APIError as error:

@@ -1,28 +1,18 @@
 """Reading a Chat Completions stream, as OpenAI and compatible servers really send it."""
 
-import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
-from pydantic_core import from_json
 
+from coldagent.messages import KEPT_REASONING
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
 
 REASONING_KEYS = "reasoning_content", "reasoning"
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _BLANK = ChatGenerationChunk(message=AIMessageChunk(content="", id=None))
-_set = object.__setattr__
-
-
-def read_json(text: bytes) -> Any:
-    try:
-        return from_json(text)
-    except ValueError:  # it refuses half of a surrogate pair, which a token can be
-        return json.loads(text)
 
 
 def text_in(content: object) -> str:
@@ -33,30 +23,16 @@ def text_in(content: object) -> str:
 
 
 class Deltas:
-    """From bytes to chunks that LangChain can merge. The finish and the usage come once, last."""
+    """From events to chunks that LangChain can merge. The finish and the usage come once, last."""
 
-    def __init__(self, convert: Callable[[dict[str, Any]], Any], fail: Callable[[Any], Exception]):
-        self._convert, self._fail = convert, fail
-        self._unended, self._data, self._is_first = b"", b"", True
+    def __init__(self, convert: Callable[[dict[str, Any]], Any], keeps_reasoning: bool) -> None:
+        self._convert, self._keeps_reasoning, self._is_first = convert, keeps_reasoning, True
         self._calls, self._ids = CallAssembler(), list[str]()
         self._ending: dict[str, Any] = {}
         self._reason: str | None = None
         self._extras: dict[str, Any] = {}
 
-    def feed(self, received: bytes) -> Iterator[ChatGenerationChunk]:
-        # Not httpx's `iter_lines`, which also splits at separators that JSON text may hold.
-        *lines, self._unended = (self._unended + received).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data += line[5:]
-            elif self._data and line in (b"", b"\r"):
-                data, self._data = self._data, b""
-                if data.strip() != b"[DONE]" and (chunk := self._chunk(read_json(data))):
-                    yield chunk
-
-    def finish(self) -> Iterator[ChatGenerationChunk]:
-        with suppress(ValueError):  # half an event, which leaves the reply without its finish
-            yield from self.feed(b"\n\n")
+    def last_chunk(self) -> ChatGenerationChunk:
         spoilers = [
             {"index": call.index, "function": {"arguments": _spoiler(call.arguments)}}
             for call in self._calls.calls
@@ -66,11 +42,9 @@ class Deltas:
         choice = {"delta": {"tool_calls": spoilers}, "finish_reason": reason}
         chunk: ChatGenerationChunk = self._convert({**self._ending, "choices": [choice]})
         chunk.message.additional_kwargs.update(self._extras)
-        yield chunk
+        return chunk
 
-    def _chunk(self, data: dict[str, Any]) -> ChatGenerationChunk | None:
-        if data.get("error"):
-            raise self._fail(data["error"])
+    def chunk(self, data: dict[str, Any]) -> ChatGenerationChunk | None:
         choice = data["choices"][0] if data.get("choices") else {}
         if choice.get("finish_reason") or data.get("usage"):
             self._ending |= {key: value for key, value in data.items() if value}
@@ -89,10 +63,12 @@ class Deltas:
         if key := next((k for k in REASONING_KEYS if delta.get(k) and type(delta[k]) is str), None):
             chunk.message.additional_kwargs[key] = delta[key]
             chunk.message.additional_kwargs.setdefault("reasoning_content", delta[key])
+            if self._keeps_reasoning:
+                self._extras[KEPT_REASONING] = self._extras.get(KEPT_REASONING, "") + delta[key]
         if refusal := delta.get("refusal"):
             self._extras["refusal"] = self._extras.get("refusal", "") + refusal
-        if details := delta.get("reasoning_details"):
-            self._extras.setdefault("reasoning_details", []).extend(details)
+        for piece in delta.get("reasoning_details") or ():
+            _join(self._extras.setdefault("reasoning_details", []), piece)
         return chunk
 
     def _call(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +84,19 @@ class Deltas:
         return {"index": call.index, "id": self._ids[-1] if is_new else None, "function": function}
 
 
+def _join(blocks: list[dict[str, Any]], piece: dict[str, Any]) -> None:
+    """OpenRouter streams a block's text in pieces, and then a signature for the whole of it."""
+    key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece.get("type", ""))
+    place = piece.get("type"), piece.get("index")
+    block = next((b for b in reversed(blocks) if (b.get("type"), b.get("index")) == place), None)
+    # Encrypted blocks come whole, and text after a signature starts another block.
+    if not key or block is None or (block.get("signature") and piece.get(key)):
+        blocks.append(dict(piece))
+        return
+    text = (block.get(key) or "") + (piece.get(key) or "")
+    block |= {name: value for name, value in piece.items() if value} | {key: text}
+
+
 def _spoiler(arguments: str) -> str:
     """An ending that keeps LangChain's lenient parser from completing these arguments."""
     in_string = '"' in _STRING.sub("", arguments)
@@ -117,17 +106,6 @@ def _spoiler(arguments: str) -> str:
 def _text_chunk(text: str) -> ChatGenerationChunk:
     """Validating two models for each few characters is most of what a stream costs."""
     fresh: dict[str, Any] = {"additional_kwargs": {}, "response_metadata": {}, "tool_calls": []}
-    message = _copy(
-        _BLANK.message, content=text, invalid_tool_calls=[], tool_call_chunks=[], **fresh
-    )
-    return _copy(_BLANK, text=text, message=message)  # type: ignore[no-any-return]
-
-
-def _copy(model: Any, **fields: Any) -> Any:
-    """Pydantic's `model_copy`, at a fraction of its cost."""
-    copy = object.__new__(type(model))
-    _set(copy, "__dict__", {**model.__dict__, **fields})
-    _set(copy, "__pydantic_fields_set__", set(fields))
-    _set(copy, "__pydantic_extra__", None if model.__pydantic_extra__ is None else {})
-    _set(copy, "__pydantic_private__", None)
-    return copy
+    fresh |= {"content": text, "invalid_tool_calls": [], "tool_call_chunks": []}
+    message = _BLANK.message.model_copy(update=fresh)
+    return _BLANK.model_copy(update={"text": text, "message": message})

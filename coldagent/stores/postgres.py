@@ -21,6 +21,7 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 from coldagent.config.urls import without_secrets
 from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, arun, either, run, threaded
+from coldagent.private_names import needed_for
 from coldagent.runtime import PerLoop, PerProcess
 from coldagent.stores.contract import RETRY_SECONDS, TIMEOUT_SECONDS, Address
 from coldagent.stores.postgres_schemas import has_tables
@@ -73,6 +74,9 @@ WHERE indexed(owner) = indexed(:owner) AND indexed(name) = indexed(:name) FOR UP
 """
 
 
+_WaitTimeout = needed_for("PostgreSQL")
+
+
 class _SilenceError(psycopg.OperationalError):
     """Not retried, so that it bounds the wait."""
 
@@ -97,7 +101,7 @@ class _Connection(psycopg.Connection[Any], _Timed):
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
             return super().wait(gen, interval, timeout or self.reply_seconds)
-        except errors._WaitTimeout:
+        except _WaitTimeout:
             self.pgconn.finish()
             raise _SilenceError(self.reply_seconds) from None
 
@@ -108,7 +112,7 @@ class _AsyncConnection(psycopg.AsyncConnection[Any], _Timed):
     async def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
             return await super().wait(gen, interval, timeout or self.reply_seconds)
-        except errors._WaitTimeout:
+        except _WaitTimeout:
             self.pgconn.finish()
             raise _SilenceError(self.reply_seconds) from None
 

@@ -13,6 +13,7 @@ from coldagent.errors import ConfigError
 from coldagent.flow import Flow
 from coldagent.memory.budget import Material
 from coldagent.messages import text_of, with_text
+from coldagent.private_names import needed_for
 from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.delegate import DelegationTool
 from coldagent.turn.guardrails import Guardrails, Rejection
@@ -41,6 +42,8 @@ class Assistant:
         self.max_tool_rounds = keys.max_tool_rounds
         self.input_guardrails = Guardrails(keys.input_guardrails, "input_guardrails")
         self.output_guardrails = Guardrails(keys.output_guardrails, "output_guardrails")
+        if keys.output_guardrails:
+            needed_for("output_guardrails")
         self.handler = parse_handler(keys.streaming_handler)
         self._retriever = None if keys.retriever is None else Retriever(keys.retriever)
         approve = dotted.function(keys.approve_tool, "approve_tool")
@@ -50,6 +53,7 @@ class Assistant:
         if keys.tools:
             from coldagent.tools import collect, toolbox
 
+            needed_for("tools")
             if keys.name and any(
                 isinstance(t, Runnable) and t.name == keys.name for t in keys.tools
             ):

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from queue import SimpleQueue
 from typing import Any
 
+from coldagent.providers.connections import Hangup
 from coldagent.runtime import on_thread
 
 
@@ -25,12 +26,12 @@ class Stop:
             self._wake()
 
     def until_set(self, source: Generator[Any]) -> Generator[Any]:
-        """A blocked read cannot be interrupted, so another thread does the reading."""
-        queue, is_wanted = SimpleQueue[Any](), True
+        """Another thread does the reading, since not every model's read can be interrupted."""
+        queue, hangup, is_wanted = SimpleQueue[Any](), Hangup(), True
 
         def pump() -> None:
             try:
-                with closing(source):
+                with hangup.watching(), closing(source):
                     for chunk in source:
                         queue.put(chunk)
                         if not is_wanted:
@@ -46,6 +47,7 @@ class Stop:
                 reading.result()
         finally:
             is_wanted = False
+            hangup.hang_up()
 
     async def anext(self, source: AsyncIterator[Any], end: None) -> Any:
         """As `asyncio.timeout` would interrupt it, without that object's cost for each chunk."""

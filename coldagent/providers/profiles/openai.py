@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from coldagent.messages import calls_of
+from coldagent.private_names import uses_responses_api
 from coldagent.providers.profiles.base import (
     AUDIO_MODELS,
     PENALTIES,
@@ -73,7 +74,7 @@ class OpenAI(Profile):
         return model.model_copy(update={**update, "openai_proxy": None}) if update else model
 
     def finish(self, model: Any, given: Fields) -> None:
-        if _uses_responses_api(model, {}):
+        if uses_responses_api(model, {}):
             _refuse_for_responses_api(model)
         elif model.max_tokens and self._needs_max_tokens(model):
             model.extra_body = {"max_tokens": model.max_tokens, **(model.extra_body or {})}
@@ -92,7 +93,7 @@ class OpenAI(Profile):
         self, model: Any, bound: Fields, response_format: Arguments, with_tools: bool
     ) -> Arguments:
         tools: Arguments = {"tools": [{}]} if with_tools else {}
-        if _uses_responses_api(model, {**tools, **bound}):
+        if uses_responses_api(model, {**tools, **bound}):
             return {"response_format": response_format}
         # As a plain argument it would go to the SDK's parser, which refuses ordinary tools.
         body = bound.get("extra_body", model.extra_body) or {}
@@ -109,7 +110,7 @@ class OpenAI(Profile):
         return body.pop("response_format", None), {"extra_body": body}
 
     def arguments_for_tools(self, model: Any, bound: Fields) -> Arguments | None:
-        if not _uses_responses_api(model, bound):
+        if not uses_responses_api(model, bound):
             return None
         _refuse_for_responses_api(model, f", which {model.model_name} uses for tools,")
         given, without = self.default_format(model)
@@ -183,13 +184,6 @@ def _http_clients(given: Fields, connect: float | None) -> Arguments:
         for name in ("http_client", "http_async_client")
         if given.get(name) is None
     }
-
-
-def _uses_responses_api(model: Any, arguments: Fields) -> bool:
-    # LangChain also picks that API by the model's name and arguments, and has no public way to ask.
-    if decide := getattr(model, "_use_responses_api", None):
-        return bool(decide({**model.model_kwargs, **arguments}))
-    return bool(model.use_responses_api)
 
 
 def _refuse_for_responses_api(model: Any, why: str = "") -> None:
