@@ -14,7 +14,8 @@ from langchain_core.runnables import (
     RunnableWithFallbacks,
 )
 
-from coldagent import display, flow
+from coldagent import flow
+from coldagent import notebook as display
 from coldagent.chat_model import ChatModel
 from coldagent.config.arguments import AgentArguments
 from coldagent.config.context import Context

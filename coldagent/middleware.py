@@ -30,7 +30,7 @@ from coldagent.memory.controls import Memory
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Keeper
 from coldagent.memory.preferences import Preferences
-from coldagent.messages import (
+from coldagent.messages.content import (
     M,
     blocks_of,
     calls_of,

@@ -19,8 +19,8 @@ from langchain_core.prompt_values import PromptValue
 
 from coldagent.config.keys import Keys, suggest
 from coldagent.errors import MessageTooLargeError, RequestError
-from coldagent.messages import blocks_of, is_text, sendable, text_of, well_formed
-from coldagent.transcripts import read_transcript
+from coldagent.messages.content import blocks_of, is_text, sendable, text_of, well_formed
+from coldagent.messages.importing import read_transcript
 
 MAX_REQUEST_CHARACTERS = 16_000_000
 MAX_ID_CHARACTERS = 256

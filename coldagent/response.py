@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from coldagent import display
+from coldagent import notebook as display
 
 if TYPE_CHECKING:
     from langchain_core.documents import Document

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, Self
 
-from coldagent import display, flow
+from coldagent import flow
+from coldagent import notebook as display
 from coldagent.errors import RequestError
 from coldagent.events import Event, TextEvent
 from coldagent.response import ChatResponse

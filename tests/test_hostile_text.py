@@ -6,7 +6,7 @@ They run in another process, since a stall inside one C call cannot be interrupt
 import sys
 from unicodedata import combining, normalize
 
-from coldagent.memory.words import folded
+from coldagent.text.words import folded
 from tests.support.helpers import run_python
 
 

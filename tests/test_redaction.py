@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
-from coldagent.memory.cards import without_cards
+from coldagent.text.cards import without_cards
 from tests.support.helpers import scripted, stored
 
 

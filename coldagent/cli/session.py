@@ -11,7 +11,7 @@ import click
 from coldagent.agent import Agent
 from coldagent.cli.terminal import error_line, print_note, print_reply, print_transcript, printable
 from coldagent.errors import RequestError
-from coldagent.messages import ran_out_of_tokens
+from coldagent.messages.content import ran_out_of_tokens
 from coldagent.request import RequestLike, UserId
 from coldagent.response import PendingCall
 

@@ -15,13 +15,13 @@ from coldagent.memory.budget import Budget
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Keeper
 from coldagent.memory.log import Log
-from coldagent.memory.redaction import Redactor
 from coldagent.memory.summary import Summarizer
 from coldagent.memory.tokens import TokenCounter
 from coldagent.request import OMITTED, Caller, UserId, id_text
 from coldagent.stores.codec import Codec
 from coldagent.stores.contract import ANONYMOUS, SHARED, Address, escape
 from coldagent.stores.registry import open_store, release_store
+from coldagent.text.redaction import Redactor
 
 if TYPE_CHECKING:
     from coldagent.memory.recall.finder import Finder

@@ -18,7 +18,7 @@ from coldagent.memory import quotes
 from coldagent.memory.measures import Measure, Messages, Tokens, blanked, shortened
 from coldagent.memory.recall.packing import packed
 from coldagent.memory.turns import Turn, index_of, without_tool_steps
-from coldagent.messages import (
+from coldagent.messages.content import (
     CUT_MARK,
     calls_of,
     capped,

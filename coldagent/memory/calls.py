@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from langchain_core.messages import BaseMessage, ToolMessage, message_to_dict, messages_from_dict
 
-from coldagent.memory.fingerprints import is_same
-from coldagent.messages import calls_of, text_of
+from coldagent.messages.content import calls_of, text_of
 from coldagent.response import CallState, PendingCall, TurnCall
+from coldagent.text.fingerprints import is_same
 
 _NOT_RUN = "This call was not run, because the turn was interrupted."
 _DECLINED = "The user declined this call."

@@ -23,21 +23,21 @@ from coldagent.config.sections import TEN_YEARS
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.calls import Call, with_calls
-from coldagent.memory.fingerprints import fingerprint
 from coldagent.memory.history import History
 from coldagent.memory.holds import holds_for_waiting
 from coldagent.memory.log import Tail
 from coldagent.memory.merging import Copy, is_further_on, merged_summaries, merged_turns
 from coldagent.memory.note import Note, Summary
-from coldagent.memory.redaction import Redactor
 from coldagent.memory.retention import Retention
 from coldagent.memory.turns import Status, Turn, placed, split_turns
 from coldagent.memory.writing import change
-from coldagent.messages import sendable
+from coldagent.messages.content import sendable
 from coldagent.request import check_size
 from coldagent.response import Usage
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import EVERYTHING, Write, mark_of
+from coldagent.text.fingerprints import fingerprint
+from coldagent.text.redaction import Redactor
 
 Id = Annotated[str, Field(pattern=r"\S", max_length=256)]
 

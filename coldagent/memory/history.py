@@ -7,17 +7,17 @@ from datetime import UTC, datetime
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
-from coldagent import display
+from coldagent import notebook as display
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
 from coldagent.memory.addition import Addition
 from coldagent.memory.budget import Material
 from coldagent.memory.keeper import Keeper, Stored
 from coldagent.memory.log import Log, Tail
-from coldagent.memory.redaction import Redactor
 from coldagent.memory.turns import Turn, new_turn_id, split_turns
-from coldagent.messages import sendable
+from coldagent.messages.content import sendable
 from coldagent.request import Caller, as_messages, check_size
+from coldagent.text.redaction import Redactor
 
 logger = logging.getLogger("coldagent")
 

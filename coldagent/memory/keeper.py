@@ -21,7 +21,7 @@ from coldagent.memory.retention import Retention
 from coldagent.memory.summary import Summarizer
 from coldagent.memory.turns import Turn, extended, index_of, placed
 from coldagent.memory.writing import change
-from coldagent.messages import text_of
+from coldagent.messages.content import text_of
 from coldagent.stores.contract import EVERYTHING, Write, mark_of, unescape
 
 if TYPE_CHECKING:

@@ -8,7 +8,14 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from coldagent.memory.tokens import TokenCounter, as_json
 from coldagent.memory.turns import NO_ANSWER, Turn, without_tool_steps
-from coldagent.messages import CUT_MARK, calls_of, text_of, with_preface, with_text, without_media
+from coldagent.messages.content import (
+    CUT_MARK,
+    calls_of,
+    text_of,
+    with_preface,
+    with_text,
+    without_media,
+)
 from coldagent.stores.contract import EVERYTHING
 
 _LEAST_RESULT_TOKENS = 24

@@ -12,7 +12,7 @@ from datetime import datetime
 from langchain_core.messages import BaseMessage
 
 from coldagent.memory.turns import Turn
-from coldagent.messages import MEDIA_BLOCKS, blocks_of, text_of, well_formed
+from coldagent.messages.content import MEDIA_BLOCKS, blocks_of, text_of, well_formed
 
 _SPEAKERS = {"human": "User", "ai": "Assistant"}
 _OUR_TAG = re.compile(

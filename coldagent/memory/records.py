@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dict
 
 from coldagent.memory.turns import Turn
-from coldagent.messages import sendable
+from coldagent.messages.content import sendable
 from coldagent.response import Usage
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import Page, opens_turn

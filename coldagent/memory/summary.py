@@ -16,11 +16,11 @@ from coldagent.flow import Flow, either
 from coldagent.memory.budget import Budget
 from coldagent.memory.note import Summary
 from coldagent.memory.quotes import earlier_note, summary_note
-from coldagent.memory.redaction import Redactor
 from coldagent.memory.turns import Turn
-from coldagent.memory.words import folded, searchable
-from coldagent.messages import ran_out_of_tokens, refusal_in, text_of
-from coldagent.thinking import answer_in
+from coldagent.messages.content import ran_out_of_tokens, refusal_in, text_of
+from coldagent.messages.thinking import answer_in
+from coldagent.text.redaction import Redactor
+from coldagent.text.words import folded, searchable
 
 _ASKED_SHARE = 0.7  # models overshoot a stated length
 _INSTRUCTION = (

@@ -9,7 +9,7 @@ from math import ceil
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from coldagent.errors import ConfigError
-from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, blocks_of, calls_of, well_formed
+from coldagent.messages.content import CUT_MARK, MEDIA_BLOCKS, blocks_of, calls_of, well_formed
 
 MEDIA_TOKENS = 1600
 _PER_MESSAGE = 4  # OpenAI's framing: three tokens, and one for the role

@@ -11,7 +11,7 @@ from coldagent.memory.keeper import opening_of
 from coldagent.memory.log import Log, Tail
 from coldagent.memory.turns import Turn
 from coldagent.memory.writing import change
-from coldagent.messages import well_formed
+from coldagent.messages.content import well_formed
 from coldagent.request import checked_metadata, id_text
 from coldagent.stores.contract import EVERYTHING, Write
 

@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.messages.tool import tool_call
 
 from coldagent.memory import calls
-from coldagent.messages import calls_of, capped, without_reasoning
+from coldagent.messages.content import calls_of, capped, without_reasoning
 from coldagent.response import PendingCall, TurnCall, Usage
 from coldagent.stores.codec import new_id
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from coldagent.messages import Block, calls_of
+from coldagent.messages.content import Block, calls_of
 
 CALL_BLOCKS = {"function_call", "invalid_tool_call", "tool_call", "tool_call_chunk", "tool_use"}
 

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage, convert_to_messages
 from langchain_core.runnables import RunnableBinding, RunnableConfig
 
-from coldagent.messages import with_preface
+from coldagent.messages.content import with_preface
 
 
 def instruction(schema: Mapping[str, Any] | None) -> str:

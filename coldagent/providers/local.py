@@ -16,7 +16,7 @@ from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_huggingface import ChatHuggingFace, HuggingFacePipeline
 
 from coldagent.errors import ConfigError, RequestError
-from coldagent.messages import blocks_of, is_text, text_of, with_content
+from coldagent.messages.content import blocks_of, is_text, text_of, with_content
 from coldagent.providers.profiles.local import DEFAULT_LOCAL_MODEL
 from coldagent.runtime import without_community_warning
 

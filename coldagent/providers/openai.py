@@ -23,7 +23,7 @@ from langchain_openai.chat_models import base
 from openai.types import completion_usage
 
 from coldagent.errors import EmptyReplyError
-from coldagent.messages import KEPT_REASONING
+from coldagent.messages.content import KEPT_REASONING
 from coldagent.private_names import OPENAI_MODEL, OPENAI_MODULE, uses_responses_api
 from coldagent.providers.calls import new_call_id, parse_arguments
 from coldagent.providers.openai_stream import REASONING_KEYS, Deltas, text_in

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 
-from coldagent.messages import KEPT_REASONING
+from coldagent.messages.content import KEPT_REASONING
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
 
 REASONING_KEYS = "reasoning_content", "reasoning"

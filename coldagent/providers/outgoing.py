@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from coldagent.messages import Block, calls_of, is_text, text_of, with_content, with_preface
+from coldagent.messages.content import Block, calls_of, is_text, text_of, with_content, with_preface
 from coldagent.providers.call_ids import with_unique_call_ids
 from coldagent.providers.profiles import Profile
 

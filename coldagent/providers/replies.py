@@ -11,7 +11,7 @@ from langchain_core.messages.ai import add_ai_message_chunks
 
 from coldagent.errors import EmptyReplyError, WithheldReplyError
 from coldagent.events import Event, ReasoningEvent, TextEvent
-from coldagent.messages import (
+from coldagent.messages.content import (
     FINISH_KEYS,
     calls_of,
     finish_reason,
@@ -22,10 +22,10 @@ from coldagent.messages import (
     text_of,
     with_text,
 )
+from coldagent.messages.thinking import ThinkSplitter, answer_in
 from coldagent.providers.call_ids import CALL_BLOCKS, copy_keyed
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
 from coldagent.providers.profiles import GENERIC, Profile, profile_named, profile_of
-from coldagent.thinking import ThinkSplitter, answer_in
 
 _MORE_THAN_TEXT = "additional_kwargs", "tool_call_chunks", "usage_metadata", "chunk_position"
 _REPEATED = {"model_provider"}

@@ -21,7 +21,7 @@ from pydantic import SecretStr
 from pydantic_core import to_json
 
 from coldagent.errors import ConfigError, StoreError
-from coldagent.messages import repaired
+from coldagent.messages.content import repaired
 from coldagent.runtime import require
 from coldagent.stores.contract import mark_of
 

@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from coldagent.agent import Agent
 from coldagent.errors import ConfigError, StoreError
-from coldagent.messages import text_of
+from coldagent.messages.content import text_of
 from coldagent.testing.scripted import ScriptedChatModel, tool_call
 
 Build = Callable[..., Agent]

@@ -15,7 +15,7 @@ from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
-from coldagent.messages import text_of
+from coldagent.messages.content import text_of
 
 Reply = str | AIMessage | ToolCall | list[ToolCall] | BaseException
 Responder = Callable[[list[BaseMessage]], Reply]

@@ -15,7 +15,7 @@ from coldagent.config.keys import suggest
 from coldagent.config.sections import MCPKeys
 from coldagent.errors import ToolError
 from coldagent.flow import Flow, async_form, either, sync_form
-from coldagent.messages import blocks_of, text_of
+from coldagent.messages.content import blocks_of, text_of
 from coldagent.runtime import LoopThread, PerProcess, require
 
 if TYPE_CHECKING:

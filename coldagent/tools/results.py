@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 
 from coldagent.config.keys import describe
 from coldagent.errors import ToolError
-from coldagent.messages import CUT_MARK, MEDIA_BLOCKS, sendable, text_of, with_text
+from coldagent.messages.content import CUT_MARK, MEDIA_BLOCKS, sendable, text_of, with_text
 from coldagent.request import MAX_REQUEST_CHARACTERS
 
 _TEXT_BLOCK_KEYS = {"type", "text", "id", "annotations", "extras"}

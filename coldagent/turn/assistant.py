@@ -12,7 +12,7 @@ from coldagent.config.keys import suggest
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow
 from coldagent.memory.budget import Material
-from coldagent.messages import text_of, with_text
+from coldagent.messages.content import text_of, with_text
 from coldagent.private_names import needed_for
 from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.delegate import DelegationTool

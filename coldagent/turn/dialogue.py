@@ -13,7 +13,7 @@ from coldagent.flow import Emitting
 from coldagent.memory.budget import Budget, Material, Prompt
 from coldagent.memory.calls import pending
 from coldagent.memory.turns import Status
-from coldagent.messages import calls_of, sendable, text_of, without_signed_reasoning
+from coldagent.messages.content import calls_of, sendable, text_of, without_signed_reasoning
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
 from coldagent.turn.assistant import Assistant

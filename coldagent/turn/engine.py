@@ -19,7 +19,7 @@ from coldagent.memory.addition import StaleError
 from coldagent.memory.calls import pending
 from coldagent.memory.history import History
 from coldagent.memory.turns import Turn
-from coldagent.messages import finish_reason, text_of
+from coldagent.messages.content import finish_reason, text_of
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
 from coldagent.turn import graph, opening

@@ -8,7 +8,7 @@ from coldagent.config import dotted
 from coldagent.config.keys import Keys, one_of
 from coldagent.errors import ConfigError, GuardrailError
 from coldagent.flow import Flow, call
-from coldagent.messages import well_formed
+from coldagent.messages.content import well_formed
 from coldagent.request import Caller, caller_parameter
 
 

@@ -14,15 +14,15 @@ from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.addition import Addition, StaleError, approved_parts
 from coldagent.memory.calls import calls_in, has_approved_effect, latest_round, without_open_calls
-from coldagent.memory.fingerprints import is_same
 from coldagent.memory.history import History
 from coldagent.memory.holds import retry_deadline
 from coldagent.memory.log import Tail
-from coldagent.memory.redaction import Redactor
 from coldagent.memory.transcript import unknown_turn
 from coldagent.memory.turns import Turn, as_sent, index_of, new_turn_id, position_in
 from coldagent.request import Request
 from coldagent.stores.codec import new_id
+from coldagent.text.fingerprints import is_same
+from coldagent.text.redaction import Redactor
 from coldagent.turn import approval, graph
 from coldagent.turn.resent import not_yet_stored
 from coldagent.turn.schema import named_schema, schema_name

@@ -8,8 +8,8 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from coldagent.flow import Flow
-from coldagent.memory.redaction import Redactor
 from coldagent.request import Caller
+from coldagent.text.redaction import Redactor
 
 _KEY = "coldagent_oversight"
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from coldagent.memory.redaction import Redactor
 from coldagent.memory.turns import Turn
-from coldagent.messages import text_of
+from coldagent.messages.content import text_of
+from coldagent.text.redaction import Redactor
 
 
 def not_yet_stored(sent: list[Turn], stored: Sequence[Turn], redactor: Redactor) -> list[Turn]:

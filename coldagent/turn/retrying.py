@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from coldagent.flow import Emitting
 from coldagent.memory.budget import Budget, Material, Prompt
-from coldagent.messages import without_media
+from coldagent.messages.content import without_media
 from coldagent.providers.refusals import refusal_of
 
 E = TypeVar("E")

@@ -6,7 +6,7 @@ from langchain_core.messages import AIMessage
 
 from coldagent.errors import GuardrailError
 from coldagent.flow import Flow
-from coldagent.messages import finish_reason, text_of
+from coldagent.messages.content import finish_reason, text_of
 from coldagent.request import Caller
 from coldagent.turn.guardrails import Guardrails, Rejection
 from coldagent.turn.schema import MismatchError, Schema

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from coldagent.memory.calls import Call
-from coldagent.memory.fingerprints import fingerprint
-from coldagent.memory.redaction import Redactor
-from coldagent.messages import calls_of
+from coldagent.messages.content import calls_of
 from coldagent.stores.codec import new_id
+from coldagent.text.fingerprints import fingerprint
+from coldagent.text.redaction import Redactor
 
 
 @dataclass

@@ -6,10 +6,10 @@ from dataclasses import replace
 from langchain_core.messages import AIMessage, BaseMessage
 
 from coldagent.memory.calls import Call, calls_in, has_approved_effect, with_calls
-from coldagent.memory.fingerprints import fingerprint
-from coldagent.memory.redaction import Redactor
 from coldagent.memory.turns import Status, Turn
-from coldagent.messages import calls_of, for_storage, with_text
+from coldagent.messages.content import calls_of, for_storage, with_text
+from coldagent.text.fingerprints import fingerprint
+from coldagent.text.redaction import Redactor
 from coldagent.turn.opening import Opening
 from coldagent.turn.state import tool_steps
 

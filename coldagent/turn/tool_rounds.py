@@ -19,7 +19,7 @@ from coldagent.memory.calls import (
     with_calls,
     without_open_calls,
 )
-from coldagent.messages import capped, text_of
+from coldagent.messages.content import capped, text_of
 from coldagent.response import ToolExecution
 from coldagent.tools.results import failure
 from coldagent.turn import graph

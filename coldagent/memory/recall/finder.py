@@ -18,9 +18,9 @@ from coldagent.memory.recall import ranking
 from coldagent.memory.recall.mirror import NOTHING, Mirror, Order
 from coldagent.memory.recall.signals import Question
 from coldagent.memory.recall.vectors import bundled_model
-from coldagent.memory.words import SEARCHED_CHARACTERS
-from coldagent.messages import well_formed
+from coldagent.messages.content import well_formed
 from coldagent.stores.contract import EVERYTHING, escape, unescape
+from coldagent.text.words import SEARCHED_CHARACTERS
 
 _NEWEST_CONVERSATIONS, _NEWEST_RECORDS, _EMBEDDED_AT_ONCE = 4, 16, 1000
 _MODEL_ATTRIBUTES = ("model", "model_name", "model_id", "dimensions", "size")

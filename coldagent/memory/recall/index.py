@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coldagent.memory import english
 from coldagent.memory.quotes import Said
-from coldagent.memory.words import terms_of, words_in
+from coldagent.text import english
+from coldagent.text.words import terms_of, words_in
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]

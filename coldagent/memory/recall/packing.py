@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from coldagent.memory import quotes
 from coldagent.memory.quotes import Said
 from coldagent.memory.tokens import TokenCounter
-from coldagent.memory.words import folded, query_in, terms_of, words_in
-from coldagent.messages import CUT_MARK
+from coldagent.messages.content import CUT_MARK
+from coldagent.text.words import folded, query_in, terms_of, words_in
 
 _FRAME_TOKENS, _HEADING_TOKENS = 15, 8
 _CHARACTERS_PER_TOKEN_AT_MOST = 8

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coldagent.memory import english
 from coldagent.memory.recall.index import NOBODY, TRAITS, Floats, Ids, Index
-from coldagent.memory.words import folded, query_in, terms_of, words_in
+from coldagent.text import english
+from coldagent.text.words import folded, query_in, terms_of, words_in
 
 MAX_TERMS = 24
 _SEEDS = 100

@@ -10,7 +10,7 @@ import numpy as np
 from langchain_core.embeddings import Embeddings
 
 from coldagent.memory.recall.index import Floats, Ids, grown
-from coldagent.messages import well_formed
+from coldagent.messages.content import well_formed
 from coldagent.runtime import missing, require
 
 _BYTES_PER_KEY = 100

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from coldagent.errors import ConfigError
-from coldagent.messages import blocks_of, with_content
+from coldagent.messages.content import blocks_of, with_content
 
 Fields = Mapping[str, Any]
 Arguments = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from coldagent.messages import calls_of
+from coldagent.messages.content import calls_of
 from coldagent.private_names import uses_responses_api
 from coldagent.providers.profiles.base import (
     AUDIO_MODELS,

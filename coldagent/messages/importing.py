@@ -20,8 +20,15 @@ from langchain_core.messages import (
 from pydantic import BaseModel
 
 from coldagent.errors import RequestError
-from coldagent.messages import Block, blocks_of, calls_of, is_text, with_content, with_preface
-from coldagent.thinking import saved_answer_in
+from coldagent.messages.content import (
+    Block,
+    blocks_of,
+    calls_of,
+    is_text,
+    with_content,
+    with_preface,
+)
+from coldagent.messages.thinking import saved_answer_in
 
 Item = dict[str, Any]
 

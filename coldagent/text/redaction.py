@@ -11,8 +11,8 @@ from langchain_core.messages import BaseMessage
 from coldagent.config import dotted
 from coldagent.config.keys import fold, suggest
 from coldagent.errors import ConfigError
-from coldagent.memory.cards import without_cards
-from coldagent.messages import MEDIA_BLOCKS
+from coldagent.messages.content import MEDIA_BLOCKS
+from coldagent.text.cards import without_cards
 
 Rule = Callable[[str], str]
 

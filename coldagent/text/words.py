@@ -7,7 +7,7 @@ from unicodedata import normalize
 
 from Stemmer import Stemmer
 
-from coldagent.memory.english import IRREGULAR, STOP_WORDS
+from coldagent.text.english import IRREGULAR, STOP_WORDS
 
 SEARCHED_CHARACTERS = 2000
 _ACCENTS = re.compile("[\u0300-\u036f]")

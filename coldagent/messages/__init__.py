@@ -1,0 +1,1 @@
+"""LangChain messages: reading and rewriting them, and importing other programs' forms."""

@@ -1,0 +1,1 @@
+"""Plain text: its words, what is known of languages, and redaction."""
