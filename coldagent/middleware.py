@@ -21,9 +21,9 @@ from coldagent.chat_model import unwrapped
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys, MemoryKeys
 from coldagent.config.settings import Settings
+from coldagent.conversation.pending_write import StaleError
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
-from coldagent.memory.addition import StaleError
 from coldagent.memory.archive import Archive
 from coldagent.memory.budget import Material, Prompt, WindowEdge
 from coldagent.memory.controls import Memory

@@ -10,11 +10,11 @@ from langchain_core.runnables import Runnable
 from coldagent.config import dotted
 from coldagent.config.context import Context
 from coldagent.config.sections import MemoryKeys, RecallKeys
+from coldagent.conversation.log import Log
 from coldagent.errors import RequestError
 from coldagent.memory.budget import Budget
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Keeper
-from coldagent.memory.log import Log
 from coldagent.memory.summary import Summarizer
 from coldagent.memory.tokens import TokenCounter
 from coldagent.request import OMITTED, Caller, UserId, id_text

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from langchain_core.messages import BaseMessage, SystemMessage, trim_messages
 
 from coldagent.config.sections import DEFAULT_MAX_TOKENS
+from coldagent.conversation.turn import Turn, index_of, without_tool_steps
 from coldagent.errors import ConfigError, MessageTooLargeError
 from coldagent.memory import quotes
 from coldagent.memory.measures import Measure, Messages, Tokens, blanked, shortened
 from coldagent.memory.recall.packing import packed
-from coldagent.memory.turns import Turn, index_of, without_tool_steps
 from coldagent.messages.content import (
     CUT_MARK,
     calls_of,

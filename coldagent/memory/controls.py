@@ -6,16 +6,16 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from coldagent.conversation.header import Note
+from coldagent.conversation.turn import Turn
 from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
 from coldagent.memory import transcript
 from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
-from coldagent.memory.note import Note
 from coldagent.memory.quotes import Said
 from coldagent.memory.transcript import Conversation
-from coldagent.memory.turns import Turn
 from coldagent.request import OMITTED, Id, UserId
 from coldagent.response import PendingCall
 from coldagent.stores.codec import FORMAT

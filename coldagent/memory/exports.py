@@ -20,17 +20,17 @@ from pydantic import (
 
 from coldagent.config.keys import describe
 from coldagent.config.sections import TEN_YEARS
+from coldagent.conversation.calls import Call, with_calls
+from coldagent.conversation.header import Note, Summary
+from coldagent.conversation.holds import holds_for_waiting
+from coldagent.conversation.log import Tail
+from coldagent.conversation.retention import Retention
+from coldagent.conversation.turn import Status, Turn, placed, split_turns
+from coldagent.conversation.writing import change
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
-from coldagent.memory.calls import Call, with_calls
 from coldagent.memory.history import History
-from coldagent.memory.holds import holds_for_waiting
-from coldagent.memory.log import Tail
 from coldagent.memory.merging import Copy, is_further_on, merged_summaries, merged_turns
-from coldagent.memory.note import Note, Summary
-from coldagent.memory.retention import Retention
-from coldagent.memory.turns import Status, Turn, placed, split_turns
-from coldagent.memory.writing import change
 from coldagent.messages.content import sendable
 from coldagent.request import check_size
 from coldagent.response import Usage

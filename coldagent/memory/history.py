@@ -8,13 +8,13 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
 from coldagent import notebook as display
+from coldagent.conversation.log import Log, Tail
+from coldagent.conversation.pending_write import Addition
+from coldagent.conversation.turn import Turn, new_turn_id, split_turns
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
-from coldagent.memory.addition import Addition
 from coldagent.memory.budget import Material
 from coldagent.memory.keeper import Keeper, Stored
-from coldagent.memory.log import Log, Tail
-from coldagent.memory.turns import Turn, new_turn_id, split_turns
 from coldagent.messages.content import sendable
 from coldagent.request import Caller, as_messages, check_size
 from coldagent.text.redaction import Redactor

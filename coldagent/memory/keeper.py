@@ -9,18 +9,18 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 
 from coldagent.config.sections import MemoryKeys
+from coldagent.conversation.calls import all_calls
+from coldagent.conversation.header import Note, Summary
+from coldagent.conversation.holds import holds_after, live
+from coldagent.conversation.log import Log, Tail
+from coldagent.conversation.pending_write import Addition, Layout
+from coldagent.conversation.retention import Retention
+from coldagent.conversation.turn import Turn, extended, index_of, placed
+from coldagent.conversation.writing import change
 from coldagent.flow import Flow
-from coldagent.memory.addition import Addition, Layout
 from coldagent.memory.budget import Budget, Material, Prompt, WindowEdge
-from coldagent.memory.calls import all_calls
-from coldagent.memory.holds import holds_after, live
-from coldagent.memory.log import Log, Tail
 from coldagent.memory.measures import Tokens
-from coldagent.memory.note import Note, Summary
-from coldagent.memory.retention import Retention
 from coldagent.memory.summary import Summarizer
-from coldagent.memory.turns import Turn, extended, index_of, placed
-from coldagent.memory.writing import change
 from coldagent.messages.content import text_of
 from coldagent.stores.contract import EVERYTHING, Write, mark_of, unescape
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
+from coldagent.conversation.turn import NO_ANSWER, Turn, without_tool_steps
 from coldagent.memory.tokens import TokenCounter, as_json
-from coldagent.memory.turns import NO_ANSWER, Turn, without_tool_steps
 from coldagent.messages.content import (
     CUT_MARK,
     calls_of,

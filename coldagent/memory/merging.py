@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from coldagent.memory.calls import Call, all_calls, calls_in, with_calls
-from coldagent.memory.note import Summary
-from coldagent.memory.turns import Turn, index_of, position_in
+from coldagent.conversation.calls import Call, all_calls, calls_in, with_calls
+from coldagent.conversation.header import Summary
+from coldagent.conversation.turn import Turn, index_of, position_in
 
 # A call, and a turn, only ever move to the right.
 _CALL_STATES = ("waiting", "approved", "not run", "declined", "started", "failed", "done")

@@ -11,7 +11,7 @@ from datetime import datetime
 
 from langchain_core.messages import BaseMessage
 
-from coldagent.memory.turns import Turn
+from coldagent.conversation.turn import Turn
 from coldagent.messages.content import MEDIA_BLOCKS, blocks_of, text_of, well_formed
 
 _SPEAKERS = {"human": "User", "ai": "Assistant"}

@@ -12,11 +12,11 @@ from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestE
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 
+from coldagent.conversation.header import Summary
+from coldagent.conversation.turn import Turn
 from coldagent.flow import Flow, either
 from coldagent.memory.budget import Budget
-from coldagent.memory.note import Summary
 from coldagent.memory.quotes import earlier_note, summary_note
-from coldagent.memory.turns import Turn
 from coldagent.messages.content import ran_out_of_tokens, refusal_in, text_of
 from coldagent.messages.thinking import answer_in
 from coldagent.text.redaction import Redactor

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
+from coldagent.conversation.log import Log, Tail
+from coldagent.conversation.turn import Turn
+from coldagent.conversation.writing import change
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
 from coldagent.memory.keeper import opening_of
-from coldagent.memory.log import Log, Tail
-from coldagent.memory.turns import Turn
-from coldagent.memory.writing import change
 from coldagent.messages.content import well_formed
 from coldagent.request import checked_metadata, id_text
 from coldagent.stores.contract import EVERYTHING, Write

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
+from coldagent.conversation.calls import Call, needs_answer, pending, with_calls, without_open_calls
+from coldagent.conversation.turn import Turn
 from coldagent.errors import RequestError
-from coldagent.memory.calls import Call, needs_answer, pending, with_calls, without_open_calls
-from coldagent.memory.turns import Turn
 
 Answers = Mapping[str, bool | str]
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
 
+from coldagent.conversation.calls import pending
+from coldagent.conversation.turn import Status
 from coldagent.errors import ToolError
 from coldagent.events import Event, TextEvent
 from coldagent.flow import Emitting
 from coldagent.memory.budget import Budget, Material, Prompt
-from coldagent.memory.calls import pending
-from coldagent.memory.turns import Status
 from coldagent.messages.content import calls_of, sendable, text_of, without_signed_reasoning
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller

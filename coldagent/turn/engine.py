@@ -11,14 +11,14 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages.ai import add_usage
 from langchain_core.runnables import RunnableConfig
 
+from coldagent.conversation import paused
+from coldagent.conversation.calls import pending
+from coldagent.conversation.pending_write import StaleError
+from coldagent.conversation.turn import Turn
 from coldagent.errors import StoreError
 from coldagent.events import Event, Output
 from coldagent.flow import Emitting, Flow, run, shielded
-from coldagent.memory import paused
-from coldagent.memory.addition import StaleError
-from coldagent.memory.calls import pending
 from coldagent.memory.history import History
-from coldagent.memory.turns import Turn
 from coldagent.messages.content import finish_reason, text_of
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage

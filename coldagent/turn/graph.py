@@ -12,7 +12,7 @@ from contextlib import suppress
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-from coldagent.memory.calls import calls_in
+from coldagent.conversation.calls import calls_in
 
 
 def task_in(config: RunnableConfig) -> str | None:

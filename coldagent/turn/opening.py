@@ -10,15 +10,20 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
+from coldagent.conversation.calls import (
+    calls_in,
+    has_approved_effect,
+    latest_round,
+    without_open_calls,
+)
+from coldagent.conversation.holds import retry_deadline
+from coldagent.conversation.log import Tail
+from coldagent.conversation.pending_write import Addition, StaleError, approved_parts
+from coldagent.conversation.turn import Turn, as_sent, index_of, new_turn_id, position_in
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
-from coldagent.memory.addition import Addition, StaleError, approved_parts
-from coldagent.memory.calls import calls_in, has_approved_effect, latest_round, without_open_calls
 from coldagent.memory.history import History
-from coldagent.memory.holds import retry_deadline
-from coldagent.memory.log import Tail
 from coldagent.memory.transcript import unknown_turn
-from coldagent.memory.turns import Turn, as_sent, index_of, new_turn_id, position_in
 from coldagent.request import Request
 from coldagent.stores.codec import new_id
 from coldagent.text.fingerprints import is_same

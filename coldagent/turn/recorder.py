@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 
+from coldagent.conversation.calls import Call, calls_in, pending, with_calls, without_open_calls
+from coldagent.conversation.pending_write import Addition, StaleError
+from coldagent.conversation.turn import Status, Turn, index_of, new_turn_id
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, shielded
-from coldagent.memory.addition import Addition, StaleError
 from coldagent.memory.budget import WindowEdge
-from coldagent.memory.calls import Call, calls_in, pending, with_calls, without_open_calls
 from coldagent.memory.history import History
-from coldagent.memory.turns import Status, Turn, index_of, new_turn_id
 from coldagent.response import Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval

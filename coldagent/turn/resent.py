@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from coldagent.memory.turns import Turn
+from coldagent.conversation.turn import Turn
 from coldagent.messages.content import text_of
 from coldagent.text.redaction import Redactor
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from coldagent.memory.calls import Call
+from coldagent.conversation.calls import Call
 from coldagent.messages.content import calls_of
 from coldagent.stores.codec import new_id
 from coldagent.text.fingerprints import fingerprint

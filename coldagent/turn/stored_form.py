@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from coldagent.memory.calls import Call, calls_in, has_approved_effect, with_calls
-from coldagent.memory.turns import Status, Turn
+from coldagent.conversation.calls import Call, calls_in, has_approved_effect, with_calls
+from coldagent.conversation.turn import Status, Turn
 from coldagent.messages.content import calls_of, for_storage, with_text
 from coldagent.text.fingerprints import fingerprint
 from coldagent.text.redaction import Redactor

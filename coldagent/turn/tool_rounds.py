@@ -5,10 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from coldagent.errors import ConfigError
-from coldagent.events import Event, ToolCallEvent, ToolResultEvent
-from coldagent.flow import Emitting, Flow, parallel
-from coldagent.memory.calls import (
+from coldagent.conversation.calls import (
     Call,
     all_calls,
     calls_in,
@@ -19,6 +16,9 @@ from coldagent.memory.calls import (
     with_calls,
     without_open_calls,
 )
+from coldagent.errors import ConfigError
+from coldagent.events import Event, ToolCallEvent, ToolResultEvent
+from coldagent.flow import Emitting, Flow, parallel
 from coldagent.messages.content import capped, text_of
 from coldagent.response import ToolExecution
 from coldagent.tools.results import failure

@@ -10,9 +10,9 @@ from langchain_core.embeddings import Embeddings
 
 from coldagent.config import dotted
 from coldagent.config.sections import RecallKeys
+from coldagent.conversation.log import Log, Tail, indexes
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow, either, threaded
-from coldagent.memory.log import Log, Tail, indexes
 from coldagent.memory.quotes import Said
 from coldagent.memory.recall import ranking
 from coldagent.memory.recall.mirror import NOTHING, Mirror, Order

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from coldagent.memory.log import Tail
+from coldagent.conversation.log import Tail
 from coldagent.memory.quotes import Said, said_in
 from coldagent.memory.recall.index import NOBODY, Floats, Ids, Index
 from coldagent.memory.recall.signals import Question, Signals, signals_of

@@ -5,8 +5,8 @@ from math import inf
 from typing import NamedTuple
 
 from coldagent.config.sections import MemoryKeys
+from coldagent.conversation.turn import Turn
 from coldagent.memory.measures import Measure
-from coldagent.memory.turns import Turn
 from coldagent.stores.contract import EVERYTHING
 
 _MAX_BULKY = 16

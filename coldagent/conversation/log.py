@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from coldagent.conversation import paused
+from coldagent.conversation.cache import Cache
+from coldagent.conversation.header import Note
+from coldagent.conversation.profile import Profile
+from coldagent.conversation.records import decode_turns, encode_turn, id_of
+from coldagent.conversation.retention import Retention
+from coldagent.conversation.turn import Turn, extended, position_in
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, threaded
-from coldagent.memory import paused
-from coldagent.memory.cache import Cache
-from coldagent.memory.note import Note
-from coldagent.memory.profile import Profile
-from coldagent.memory.records import decode_turns, encode_turn, id_of
-from coldagent.memory.retention import Retention
-from coldagent.memory.turns import Turn, extended, position_in
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import (
     EVERYTHING,

@@ -11,7 +11,7 @@ from zlib import crc32
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.messages.tool import tool_call
 
-from coldagent.memory import calls
+from coldagent.conversation import calls
 from coldagent.messages.content import calls_of, capped, without_reasoning
 from coldagent.response import PendingCall, TurnCall, Usage
 from coldagent.stores.codec import new_id

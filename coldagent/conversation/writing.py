@@ -10,9 +10,9 @@ import random
 import time
 from collections.abc import Callable
 
+from coldagent.conversation.log import Log, Tail
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, either
-from coldagent.memory.log import Log, Tail
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import Write
 

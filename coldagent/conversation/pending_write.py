@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
+from coldagent.conversation.calls import all_calls
+from coldagent.conversation.header import Summary
+from coldagent.conversation.log import Tail
+from coldagent.conversation.turn import Turn, approved_part, index_of, new_turn_id, placed
 from coldagent.errors import RequestError
-from coldagent.memory.calls import all_calls
-from coldagent.memory.log import Tail
-from coldagent.memory.note import Summary
-from coldagent.memory.turns import Turn, approved_part, index_of, new_turn_id, placed
 
 
 class StaleError(RequestError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dict
 
-from coldagent.memory.turns import Turn
+from coldagent.conversation.turn import Turn
 from coldagent.messages.content import sendable
 from coldagent.response import Usage
 from coldagent.stores.codec import Codec, new_id, unreadable

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable
 
-from coldagent.memory.addition import Layout
-from coldagent.memory.log import Tail
-from coldagent.memory.note import Hold
-from coldagent.memory.turns import Turn
+from coldagent.conversation.header import Hold
+from coldagent.conversation.log import Tail
+from coldagent.conversation.pending_write import Layout
+from coldagent.conversation.turn import Turn
 
 CONTINUE_SECONDS = 15 * 60
 """For how long after its latest step the same question continues an unfinished turn."""

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from coldagent.memory.retention import Retention
+from coldagent.conversation.retention import Retention
 
 
 class Summary(NamedTuple):
