@@ -19,8 +19,8 @@ from benchmarks.conversations import is_covered, load, replay, set_of, texts_of
 from benchmarks.report import table
 from coldagent import Agent
 from coldagent.flow import run
-from coldagent.memory.recall import ranking
-from coldagent.memory.recall.signals import Question
+from coldagent.recall import ranking
+from coldagent.recall.signals import Question
 from coldagent.testing import ScriptedChatModel
 
 SHRINKAGE = 0.002

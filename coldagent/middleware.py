@@ -25,7 +25,6 @@ from coldagent.conversation.pending_write import StaleError
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.archive import Archive
-from coldagent.memory.budget import Material, Prompt, WindowEdge
 from coldagent.memory.controls import Memory
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Keeper
@@ -39,6 +38,7 @@ from coldagent.messages.content import (
     with_content,
     without_signed_reasoning,
 )
+from coldagent.prompt.budget import Material, Prompt, WindowEdge
 from coldagent.providers.dialect import Dialect, chat_models_in
 from coldagent.providers.outgoing import shaped
 from coldagent.providers.profiles import GENERIC

@@ -27,7 +27,7 @@ SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
     "Middleware": "middleware.MemoryMiddleware",
     "Stored data": "memory.controls.Memory memory.preferences.Preferences memory.history.History "
-    "conversation.turn.Turn response.TurnCall memory.transcript.Conversation memory.quotes.Said",
+    "conversation.turn.Turn response.TurnCall memory.transcript.Conversation prompt.framing.Said",
     "Responses": "ChatResponse response.Usage response.ToolExecution response.PendingCall "
     "response.Preview",
     "Streams": "streams.ChatStream streams.AsyncChatStream events.TextEvent events.ReasoningEvent "

@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 
 from coldagent import Agent, ConfigError, StoreError
 from coldagent.config.file_schema import agent_file_schema
-from coldagent.memory import budget
+from coldagent.prompt import budget
 from coldagent.stores.in_process import InProcessStore
 from coldagent.stores.redis_list import RedisList
 from coldagent.stores.sqlite import SQLiteStore

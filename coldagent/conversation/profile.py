@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from coldagent.memory.tokens import as_json
+from coldagent.prompt.tokens import as_json
 
 
 class Profile(NamedTuple):

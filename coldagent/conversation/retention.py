@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from coldagent.config.sections import MemoryKeys
 from coldagent.conversation.turn import Turn
-from coldagent.memory.measures import Measure
+from coldagent.prompt.measures import Measure
 from coldagent.stores.contract import EVERYTHING
 
 _MAX_BULKY = 16

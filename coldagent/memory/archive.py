@@ -12,11 +12,11 @@ from coldagent.config.context import Context
 from coldagent.config.sections import MemoryKeys, RecallKeys
 from coldagent.conversation.log import Log
 from coldagent.errors import RequestError
-from coldagent.memory.budget import Budget
 from coldagent.memory.history import History
 from coldagent.memory.keeper import Keeper
 from coldagent.memory.summary import Summarizer
-from coldagent.memory.tokens import TokenCounter
+from coldagent.prompt.budget import Budget
+from coldagent.prompt.tokens import TokenCounter
 from coldagent.request import OMITTED, Caller, UserId, id_text
 from coldagent.stores.codec import Codec
 from coldagent.stores.contract import ANONYMOUS, SHARED, Address, escape
@@ -24,7 +24,7 @@ from coldagent.stores.registry import open_store, release_store
 from coldagent.text.redaction import Redactor
 
 if TYPE_CHECKING:
-    from coldagent.memory.recall.finder import Finder
+    from coldagent.recall.search import Finder
 
 _UNLIMITED = {"ttl": "never", "keep_messages": "all"}
 _SWITCHES = ("summarize", "recall", "redact", "encryption_key")
@@ -57,7 +57,7 @@ class Archive:
 
     @cached_property
     def finder(self) -> "Finder":
-        from coldagent.memory.recall.finder import Finder  # which needs numpy
+        from coldagent.recall.search import Finder  # which needs numpy
 
         return Finder(self.keys.recall or RecallKeys())
 

@@ -14,8 +14,8 @@ from coldagent.memory import transcript
 from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
-from coldagent.memory.quotes import Said
 from coldagent.memory.transcript import Conversation
+from coldagent.prompt.framing import Said
 from coldagent.request import OMITTED, Id, UserId
 from coldagent.response import PendingCall
 from coldagent.stores.codec import FORMAT

@@ -18,14 +18,14 @@ from coldagent.conversation.retention import Retention
 from coldagent.conversation.turn import Turn, extended, index_of, placed
 from coldagent.conversation.writing import change
 from coldagent.flow import Flow
-from coldagent.memory.budget import Budget, Material, Prompt, WindowEdge
-from coldagent.memory.measures import Tokens
 from coldagent.memory.summary import Summarizer
 from coldagent.messages.content import text_of
+from coldagent.prompt.budget import Budget, Material, Prompt, WindowEdge
+from coldagent.prompt.measures import Tokens
 from coldagent.stores.contract import EVERYTHING, Write, mark_of, unescape
 
 if TYPE_CHECKING:
-    from coldagent.memory.recall.finder import Finder
+    from coldagent.recall.search import Finder
 
 MAX_SUMMARIES = 6
 OPENING_CHARACTERS = 60

@@ -15,10 +15,10 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from coldagent.conversation.header import Summary
 from coldagent.conversation.turn import Turn
 from coldagent.flow import Flow, either
-from coldagent.memory.budget import Budget
-from coldagent.memory.quotes import earlier_note, summary_note
 from coldagent.messages.content import ran_out_of_tokens, refusal_in, text_of
 from coldagent.messages.thinking import answer_in
+from coldagent.prompt.budget import Budget
+from coldagent.prompt.framing import earlier_note, summary_note
 from coldagent.text.redaction import Redactor
 from coldagent.text.words import folded, searchable
 

@@ -11,9 +11,9 @@ from coldagent.config import dotted
 from coldagent.config.keys import suggest
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow
-from coldagent.memory.budget import Material
 from coldagent.messages.content import text_of, with_text
 from coldagent.private_names import needed_for
+from coldagent.prompt.budget import Material
 from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.delegate import DelegationTool
 from coldagent.turn.guardrails import Guardrails, Rejection

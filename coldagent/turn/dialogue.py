@@ -12,8 +12,8 @@ from coldagent.conversation.turn import Status
 from coldagent.errors import ToolError
 from coldagent.events import Event, TextEvent
 from coldagent.flow import Emitting
-from coldagent.memory.budget import Budget, Material, Prompt
 from coldagent.messages.content import calls_of, sendable, text_of, without_signed_reasoning
+from coldagent.prompt.budget import Budget, Material, Prompt
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
 from coldagent.turn.assistant import Assistant

@@ -14,8 +14,8 @@ from coldagent.conversation.pending_write import Addition, StaleError
 from coldagent.conversation.turn import Status, Turn, index_of, new_turn_id
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, shielded
-from coldagent.memory.budget import WindowEdge
 from coldagent.memory.history import History
+from coldagent.prompt.budget import WindowEdge
 from coldagent.response import Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval

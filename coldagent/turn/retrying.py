@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from coldagent.flow import Emitting
-from coldagent.memory.budget import Budget, Material, Prompt
 from coldagent.messages.content import without_media
+from coldagent.prompt.budget import Budget, Material, Prompt
 from coldagent.providers.refusals import refusal_of
 
 E = TypeVar("E")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from coldagent.memory.recall.index import Ids, Index
-from coldagent.memory.recall.packing import PASSAGE_TOKENS
-from coldagent.memory.recall.signals import Signals
+from coldagent.prompt.packing import PASSAGE_TOKENS
+from coldagent.recall.index import Ids, Index
+from coldagent.recall.signals import Signals
 
 _FEW_MATCHES, _SPARE = 5, 1.5
 WEIGHTS: dict[str, dict[str, float]] = json.loads(

@@ -15,9 +15,6 @@ from langchain_core.messages import BaseMessage, SystemMessage, trim_messages
 from coldagent.config.sections import DEFAULT_MAX_TOKENS
 from coldagent.conversation.turn import Turn, index_of, without_tool_steps
 from coldagent.errors import ConfigError, MessageTooLargeError
-from coldagent.memory import quotes
-from coldagent.memory.measures import Measure, Messages, Tokens, blanked, shortened
-from coldagent.memory.recall.packing import packed
 from coldagent.messages.content import (
     CUT_MARK,
     calls_of,
@@ -28,6 +25,9 @@ from coldagent.messages.content import (
     without_media,
     without_signed_reasoning,
 )
+from coldagent.prompt import framing as quotes
+from coldagent.prompt.measures import Measure, Messages, Tokens, blanked, shortened
+from coldagent.prompt.packing import packed
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from langchain_core.documents import Document
 
     from coldagent.config.sections import MemoryKeys
-    from coldagent.memory.tokens import TokenCounter
+    from coldagent.prompt.tokens import TokenCounter
 
 DEFAULT_SUMMARY_TOKENS = 500
 _MARK_TOKENS = 16

@@ -13,12 +13,12 @@ from coldagent.config.sections import RecallKeys
 from coldagent.conversation.log import Log, Tail, indexes
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow, either, threaded
-from coldagent.memory.quotes import Said
-from coldagent.memory.recall import ranking
-from coldagent.memory.recall.mirror import NOTHING, Mirror, Order
-from coldagent.memory.recall.signals import Question
-from coldagent.memory.recall.vectors import bundled_model
 from coldagent.messages.content import well_formed
+from coldagent.prompt.framing import Said
+from coldagent.recall import ranking
+from coldagent.recall.signals import Question
+from coldagent.recall.synced_index import NOTHING, Mirror, Order
+from coldagent.recall.vectors import bundled_model
 from coldagent.stores.contract import EVERYTHING, escape, unescape
 from coldagent.text.words import SEARCHED_CHARACTERS
 

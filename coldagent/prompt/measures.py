@@ -7,7 +7,6 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from coldagent.conversation.turn import NO_ANSWER, Turn, without_tool_steps
-from coldagent.memory.tokens import TokenCounter, as_json
 from coldagent.messages.content import (
     CUT_MARK,
     calls_of,
@@ -16,6 +15,7 @@ from coldagent.messages.content import (
     with_text,
     without_media,
 )
+from coldagent.prompt.tokens import TokenCounter, as_json
 from coldagent.stores.contract import EVERYTHING
 
 _LEAST_RESULT_TOKENS = 24

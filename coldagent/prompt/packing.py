@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from coldagent.memory import quotes
-from coldagent.memory.quotes import Said
-from coldagent.memory.tokens import TokenCounter
 from coldagent.messages.content import CUT_MARK
+from coldagent.prompt import framing as quotes
+from coldagent.prompt.framing import Said
+from coldagent.prompt.tokens import TokenCounter
 from coldagent.text.words import folded, query_in, terms_of, words_in
 
 _FRAME_TOKENS, _HEADING_TOKENS = 15, 8

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
-from coldagent.memory.recall.index import Floats, Ids, grown
 from coldagent.messages.content import well_formed
+from coldagent.recall.index import Floats, Ids, grown
 from coldagent.runtime import missing, require
 
 _BYTES_PER_KEY = 100

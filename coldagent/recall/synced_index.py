@@ -7,10 +7,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from coldagent.conversation.log import Tail
-from coldagent.memory.quotes import Said, said_in
-from coldagent.memory.recall.index import NOBODY, Floats, Ids, Index
-from coldagent.memory.recall.signals import Question, Signals, signals_of
-from coldagent.memory.recall.vectors import Vectors
+from coldagent.prompt.framing import Said, said_in
+from coldagent.recall.index import NOBODY, Floats, Ids, Index
+from coldagent.recall.signals import Question, Signals, signals_of
+from coldagent.recall.vectors import Vectors
 from coldagent.runtime import Guard
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coldagent.memory.quotes import Said
+from coldagent.prompt.framing import Said
 from coldagent.text import english
 from coldagent.text.words import terms_of, words_in
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coldagent.memory.recall.index import NOBODY, TRAITS, Floats, Ids, Index
+from coldagent.recall.index import NOBODY, TRAITS, Floats, Ids, Index
 from coldagent.text import english
 from coldagent.text.words import folded, query_in, terms_of, words_in
 
