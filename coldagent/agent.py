@@ -22,15 +22,15 @@ from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
 from coldagent.config.settings import Settings
 from coldagent.errors import ConfigError, RequestError
-from coldagent.memory.archive import Archive
-from coldagent.memory.controls import Memory
+from coldagent.memory.api import Memory
 from coldagent.memory.preferences import Preferences, set_persona
+from coldagent.memory.scope import Archive
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, Id, RequestLike, TurnOptions, UserId, persona_text
 from coldagent.response import ChatResponse, Preview
 from coldagent.streams import AsyncChatStream, ChatStream
 from coldagent.turn.approval import Answers
-from coldagent.turn.assistant import Assistant
+from coldagent.turn.blueprint import Assistant
 from coldagent.turn.delegate import DelegationTool, delegation_tool
 from coldagent.turn.with_history import TurnWithHistory, caller_ids
 

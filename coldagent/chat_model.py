@@ -13,12 +13,12 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from coldagent import flow
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
-from coldagent.memory.archive import Archive
+from coldagent.memory.scope import Archive
 from coldagent.providers.dialect import Dialect, with_tools
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, RequestLike, parse_request
 from coldagent.streams import AsyncChatStream, ChatStream
-from coldagent.turn.assistant import Assistant
+from coldagent.turn.blueprint import Assistant
 from coldagent.turn.engine import Engine
 
 if TYPE_CHECKING:

@@ -24,11 +24,11 @@ from coldagent.config.settings import Settings
 from coldagent.conversation.pending_write import StaleError
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
-from coldagent.memory.archive import Archive
-from coldagent.memory.controls import Memory
+from coldagent.memory.api import Memory
 from coldagent.memory.history import History
-from coldagent.memory.keeper import Keeper
+from coldagent.memory.policy import Keeper
 from coldagent.memory.preferences import Preferences
+from coldagent.memory.scope import Archive
 from coldagent.messages.content import (
     M,
     blocks_of,
@@ -47,7 +47,8 @@ from coldagent.providers.resolve import resolve_model
 from coldagent.request import parse_request
 from coldagent.response import Usage
 from coldagent.runtime import missing
-from coldagent.turn import graph, opening
+from coldagent.turn import graph
+from coldagent.turn import start as opening
 from coldagent.turn.recorder import Recorder
 from coldagent.turn.retrying import retry_with_smaller_prompt
 from coldagent.turn.state import tool_steps

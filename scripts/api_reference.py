@@ -26,7 +26,7 @@ module. The rest are what calls return. [Configuration](config.md) lists the `ke
 SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
     "Middleware": "middleware.MemoryMiddleware",
-    "Stored data": "memory.controls.Memory memory.preferences.Preferences memory.history.History "
+    "Stored data": "memory.api.Memory memory.preferences.Preferences memory.history.History "
     "conversation.turn.Turn response.TurnCall memory.transcript.Conversation prompt.framing.Said",
     "Responses": "ChatResponse response.Usage response.ToolExecution response.PendingCall "
     "response.Preview",

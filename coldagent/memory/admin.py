@@ -9,9 +9,9 @@ from coldagent import flow
 from coldagent.conversation.profile import Profile
 from coldagent.errors import ConfigError, RequestError
 from coldagent.flow import Emitting, Flow, async_form, sync_form
-from coldagent.memory.archive import Archive
 from coldagent.memory.exports import Export, ExportedConversation
 from coldagent.memory.preferences import checked_preferences
+from coldagent.memory.scope import Archive
 from coldagent.request import OMITTED, UserId, persona_text
 from coldagent.stores.contract import ANONYMOUS, SHARED, Address, unescape
 

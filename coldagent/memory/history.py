@@ -13,7 +13,7 @@ from coldagent.conversation.pending_write import Addition
 from coldagent.conversation.turn import Turn, new_turn_id, split_turns
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
-from coldagent.memory.keeper import Keeper, Stored
+from coldagent.memory.policy import Keeper, Stored
 from coldagent.messages.content import sendable
 from coldagent.prompt.budget import Material
 from coldagent.request import Caller, as_messages, check_size

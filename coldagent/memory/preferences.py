@@ -6,7 +6,7 @@ from typing import Any
 from coldagent.conversation.profile import Profile
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, async_form, sync_form
-from coldagent.memory.archive import Archive
+from coldagent.memory.scope import Archive
 from coldagent.request import OMITTED, UserId, json_object
 
 MAX_PREFERENCES_CHARACTERS = 64_000

@@ -10,7 +10,7 @@ from coldagent.conversation.writing import change
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
-from coldagent.memory.keeper import opening_of
+from coldagent.memory.policy import opening_of
 from coldagent.messages.content import well_formed
 from coldagent.request import checked_metadata, id_text
 from coldagent.stores.contract import EVERYTHING, Write

@@ -7,10 +7,10 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 
 from coldagent.errors import ConfigError
-from coldagent.memory.controls import Memory
+from coldagent.memory.api import Memory
 from coldagent.request import OMITTED, Id, RequestLike, UserId
 from coldagent.response import ChatResponse
-from coldagent.turn.oversight import oversight_in
+from coldagent.turn.parent import oversight_in
 
 
 class Delegate(Protocol):

@@ -22,11 +22,12 @@ from coldagent.memory.history import History
 from coldagent.messages.content import finish_reason, text_of
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
-from coldagent.turn import graph, opening
-from coldagent.turn.assistant import Assistant
-from coldagent.turn.dialogue import Dialogue, Ending, waiting
+from coldagent.turn import graph
+from coldagent.turn import start as opening
+from coldagent.turn.blueprint import Assistant
 from coldagent.turn.handler import notify
-from coldagent.turn.oversight import Oversight, oversight_in
+from coldagent.turn.loop import Dialogue, Ending, waiting
+from coldagent.turn.parent import Oversight, oversight_in
 from coldagent.turn.recorder import SUMMARY_CALLS, Recorder
 from coldagent.turn.schema import parse_schema
 from coldagent.turn.stop import Stop

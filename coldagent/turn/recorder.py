@@ -19,8 +19,8 @@ from coldagent.prompt.budget import WindowEdge
 from coldagent.response import Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval
-from coldagent.turn.opening import Opening, saved_request
-from coldagent.turn.oversight import Oversight
+from coldagent.turn.parent import Oversight
+from coldagent.turn.start import Opening, saved_request
 from coldagent.turn.stored_form import StoredForm
 
 SUMMARY_CALLS = 4

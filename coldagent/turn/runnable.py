@@ -11,7 +11,7 @@ from coldagent import flow
 from coldagent.events import Output, TextEvent
 from coldagent.request import RequestLike, parse_request
 from coldagent.response import ChatResponse
-from coldagent.turn.assistant import Assistant
+from coldagent.turn.blueprint import Assistant
 from coldagent.turn.engine import Engine
 
 

@@ -10,7 +10,7 @@ from coldagent.conversation.turn import Status, Turn
 from coldagent.messages.content import calls_of, for_storage, with_text
 from coldagent.text.fingerprints import fingerprint
 from coldagent.text.redaction import Redactor
-from coldagent.turn.opening import Opening
+from coldagent.turn.start import Opening
 from coldagent.turn.state import tool_steps
 
 

@@ -24,7 +24,7 @@ from coldagent.response import ToolExecution
 from coldagent.tools.results import failure
 from coldagent.turn import graph
 from coldagent.turn.delegate import DelegationTool
-from coldagent.turn.oversight import Delegation
+from coldagent.turn.parent import Delegation
 from coldagent.turn.stop import Stop, StoppedError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from coldagent.request import Caller
     from coldagent.tools.toolbox import Toolbox
-    from coldagent.turn.oversight import Oversight
+    from coldagent.turn.parent import Oversight
     from coldagent.turn.recorder import Recorder
     from coldagent.turn.state import TurnState
 

@@ -13,9 +13,9 @@ from langchain_core.runnables.history import RunnableWithMessageHistory
 from coldagent.errors import RequestError
 from coldagent.memory.history import History
 from coldagent.request import OMITTED, Id, RequestLike, UserId, parse_request
-from coldagent.turn.assistant import Assistant
+from coldagent.turn.blueprint import Assistant
 from coldagent.turn.engine import Engine
-from coldagent.turn.oversight import oversight_in
+from coldagent.turn.parent import oversight_in
 from coldagent.turn.runnable import TurnRunnable
 
 _SPECS = [

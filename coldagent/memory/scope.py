@@ -13,7 +13,7 @@ from coldagent.config.sections import MemoryKeys, RecallKeys
 from coldagent.conversation.log import Log
 from coldagent.errors import RequestError
 from coldagent.memory.history import History
-from coldagent.memory.keeper import Keeper
+from coldagent.memory.policy import Keeper
 from coldagent.memory.summary import Summarizer
 from coldagent.prompt.budget import Budget
 from coldagent.prompt.tokens import TokenCounter

@@ -16,7 +16,7 @@ from coldagent.messages.content import calls_of, sendable, text_of, without_sign
 from coldagent.prompt.budget import Budget, Material, Prompt
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
-from coldagent.turn.assistant import Assistant
+from coldagent.turn.blueprint import Assistant
 from coldagent.turn.handler import notify
 from coldagent.turn.retrying import retry_with_smaller_prompt
 from coldagent.turn.review import Answer, review
