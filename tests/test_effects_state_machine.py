@@ -21,9 +21,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from coldagent import RequestError, StoreError
 from coldagent.flow import arun, either
 from coldagent.stores.in_process import InProcessStore
-from coldagent.stores.memcached import MemcachedStore
-from coldagent.stores.redis import RedisStore
-from coldagent.stores.sql import SqlStore
+from coldagent.stores.memcached.store import MemcachedStore
+from coldagent.stores.redis.store import RedisStore
+from coldagent.stores.sql.store import SqlStore
 from coldagent.testing import tool_call
 from tests.support.helpers import scripted, texts
 

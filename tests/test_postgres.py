@@ -12,10 +12,10 @@ import pytest
 
 from coldagent import ConfigError, StoreError
 from coldagent.flow import stream
-from coldagent.stores import sql
 from coldagent.stores.contract import SHARED, Address
-from coldagent.stores.postgres import PostgresStore
-from coldagent.stores.sqlite import SQLiteStore
+from coldagent.stores.sql import store as sql
+from coldagent.stores.sql.postgres import PostgresStore
+from coldagent.stores.sql.sqlite import SQLiteStore
 from coldagent.testing import StoreContract
 from harness import faults, servers
 from harness.proxy import Proxy

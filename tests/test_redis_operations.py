@@ -12,8 +12,8 @@ import redis
 
 from coldagent import StoreError, flow
 from coldagent.stores.contract import SHARED, Address
-from coldagent.stores.redis import RedisStore
-from coldagent.stores.redis_clients import AppClient, UrlClients
+from coldagent.stores.redis.clients import AppClient, UrlClients
+from coldagent.stores.redis.store import RedisStore
 from harness import servers
 from harness.proxy import Proxy
 from tests.support.helpers import ROOT, exchanges, scripted, stored

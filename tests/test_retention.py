@@ -11,8 +11,8 @@ from coldagent import Agent, ConfigError, StoreError
 from coldagent.config.file_schema import agent_file_schema
 from coldagent.prompt import budget
 from coldagent.stores.in_process import InProcessStore
-from coldagent.stores.redis_list import RedisList
-from coldagent.stores.sqlite import SQLiteStore
+from coldagent.stores.redis.message_list import RedisList
+from coldagent.stores.sql.sqlite import SQLiteStore
 from coldagent.testing import ScriptedChatModel, tool_call
 from coldagent.turn.with_history import TurnWithHistory
 from tests.support.helpers import FILLER, exchanges, scripted, sent, stored

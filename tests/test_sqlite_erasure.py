@@ -9,8 +9,8 @@ import pytest
 
 from coldagent import StoreError
 from coldagent.flow import run
-from coldagent.stores import sqlite
 from coldagent.stores.contract import Address, Write
+from coldagent.stores.sql import sqlite
 from harness import faults
 from tests.support.helpers import KEY, scripted, stored
 

@@ -12,7 +12,10 @@ import pymemcache
 import pytest
 
 from coldagent import ConfigError, StoreError
-from coldagent.stores import memcached_items, postgres, redis, redis_clients
+from coldagent.stores.memcached import items as memcached_items
+from coldagent.stores.redis import clients as redis_clients
+from coldagent.stores.redis import store as redis
+from coldagent.stores.sql import postgres
 from harness import servers
 from harness.proxy import Proxy
 from tests.support.dumps import dump_memcached

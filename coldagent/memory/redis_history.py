@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any, cast
 
 from coldagent.memory.history import History
-from coldagent.stores.redis_list import RedisList
+from coldagent.stores.redis.message_list import RedisList
 
 if TYPE_CHECKING:
-    from coldagent.stores.redis import RedisStore
+    from coldagent.stores.redis.store import RedisStore
 
 
 class RedisHistory(History, RedisList):

@@ -61,8 +61,8 @@ def _resolve(keys: MemoryKeys, context: Context) -> Store:
     if isinstance(given, Store):
         return given
     if hasattr(given, "execute_command"):
-        from coldagent.stores.redis import RedisStore
-        from coldagent.stores.redis_clients import AppClient
+        from coldagent.stores.redis.clients import AppClient
+        from coldagent.stores.redis.store import RedisStore
 
         return RedisStore(AppClient(given))
     if not callable(given):
@@ -99,18 +99,18 @@ def _from_url(url: str, context: Context) -> Store:
         if scheme == "memory":
             _by_url.setdefault(url, InProcessStore())
         elif scheme == "memcached":
-            from coldagent.stores.memcached import MemcachedStore
+            from coldagent.stores.memcached.store import MemcachedStore
 
             _by_url.setdefault(url, MemcachedStore(url))
         elif scheme.partition("+")[0] in ("postgresql", "postgres"):  # SQLAlchemy adds a driver
             require("psycopg", "postgres")
             require("psycopg_pool", "postgres")
-            from coldagent.stores.postgres import PostgresStore
+            from coldagent.stores.sql.postgres import PostgresStore
 
             _by_url.setdefault(url, PostgresStore(url))
         elif scheme in _REDIS_SCHEMES:
-            from coldagent.stores.redis import RedisStore
-            from coldagent.stores.redis_clients import UrlClients
+            from coldagent.stores.redis.clients import UrlClients
+            from coldagent.stores.redis.store import RedisStore
 
             _by_url.setdefault(url, RedisStore(UrlClients(url)))
         else:
@@ -120,7 +120,7 @@ def _from_url(url: str, context: Context) -> Store:
 
 
 def _sqlite(rest: str, context: Context) -> Store:
-    from coldagent.stores.sqlite import SQLiteStore
+    from coldagent.stores.sql.sqlite import SQLiteStore
 
     if not rest.startswith("/") or rest[1:] in ("", ":memory:"):
         raise ConfigError(

@@ -15,7 +15,7 @@ from typing import TypeVar
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, run, threaded
 from coldagent.stores.contract import TIMEOUT_SECONDS, Address, Write
-from coldagent.stores.sql import Operation, SqlStore
+from coldagent.stores.sql.store import Operation, SqlStore
 
 T = TypeVar("T")
 logger = logging.getLogger("coldagent")

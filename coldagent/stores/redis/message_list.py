@@ -6,9 +6,9 @@ from typing import Any
 
 from coldagent.flow import Flow
 from coldagent.runtime import without_community_warning
-from coldagent.stores import redis_scripts as scripts
 from coldagent.stores.contract import Address, Page, Write
-from coldagent.stores.redis_clients import Clients
+from coldagent.stores.redis import scripts
+from coldagent.stores.redis.clients import Clients
 
 with without_community_warning():
     from langchain_community.chat_message_histories.redis import RedisChatMessageHistory

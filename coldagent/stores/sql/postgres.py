@@ -24,8 +24,8 @@ from coldagent.flow import Flow, arun, either, run, threaded
 from coldagent.private_names import needed_for
 from coldagent.runtime import PerLoop, PerProcess
 from coldagent.stores.contract import RETRY_SECONDS, TIMEOUT_SECONDS, Address
-from coldagent.stores.postgres_schemas import has_tables
-from coldagent.stores.sql import INDEXED_CHARACTERS, Operation, SqlStore, Statement
+from coldagent.stores.sql.postgres_schemas import has_tables
+from coldagent.stores.sql.store import INDEXED_CHARACTERS, Operation, SqlStore, Statement
 
 T = TypeVar("T")
 

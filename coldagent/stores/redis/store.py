@@ -9,11 +9,11 @@ from typing import Any
 
 from coldagent.errors import StoreError
 from coldagent.flow import Emitting, Flow
-from coldagent.stores import redis_scripts as scripts
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import EVERYTHING, RETRY_SECONDS, Address, Page, Store, Write
-from coldagent.stores.redis_clients import Clients
-from coldagent.stores.redis_list import KEY_PREFIX, RedisList, fence_of, indexes_of, keys_of
+from coldagent.stores.redis import scripts
+from coldagent.stores.redis.clients import Clients
+from coldagent.stores.redis.message_list import KEY_PREFIX, RedisList, fence_of, indexes_of, keys_of
 
 _BATCH = 500
 _HOLDS_DATA = re.compile(rb"[^}]*}:(chat|summary|profile):")

@@ -21,8 +21,8 @@ from coldagent.flow import Flow, threaded
 from coldagent.runtime import KeyedLocks, PerProcess, require
 from coldagent.stores.codec import new_id, unreadable
 from coldagent.stores.contract import EVERYTHING, TIMEOUT_SECONDS, Address, Page, Store, Write
-from coldagent.stores.memcached_chat import Chat, MissingPageError
-from coldagent.stores.memcached_items import Blob, Item, Items, SwapError, attempts
+from coldagent.stores.memcached.chat import Chat, MissingPageError
+from coldagent.stores.memcached.items import Blob, Item, Items, SwapError, attempts
 
 P = ParamSpec("P")
 T = TypeVar("T")

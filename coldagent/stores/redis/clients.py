@@ -20,7 +20,7 @@ from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, either
 from coldagent.runtime import PerLoop, PerProcess
 from coldagent.stores.contract import RETRY_SECONDS, TIMEOUT_SECONDS
-from coldagent.stores.redis_scripts import Script
+from coldagent.stores.redis.scripts import Script
 
 RETRIES = 2
 MAX_ASYNC_COMMANDS = 32

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from coldagent.stores.codec import unreadable
 from coldagent.stores.contract import Write, opens_turn, span
-from coldagent.stores.memcached_items import Blob, Item, Items
+from coldagent.stores.memcached.items import Blob, Item, Items
 
 _PAGE_BYTES = 64_000
 _PAGES_AT_ONCE = 256
