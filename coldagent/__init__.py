@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from coldagent.config.settings import Settings
     from coldagent.request import Caller
     from coldagent.response import ChatResponse
-    from coldagent.tools.mcp import MCPClient
+    from coldagent.tools.mcp.client import MCPClient
 else:
     _HOMES = {
         "Agent": "agent",
         "Caller": "request",
         "ChatModel": "chat_model",
         "ChatResponse": "response",
-        "MCPClient": "tools.mcp",
+        "MCPClient": "tools.mcp.client",
         "Settings": "config.settings",
     }
 

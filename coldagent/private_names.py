@@ -4,12 +4,12 @@ The names in the tables are checked before use. These others are not in a table:
 
 - LangChain's hooks for subclasses, which it documents: `_generate`, `_stream`, `_run`,
   `_get_relevant_documents`, their async forms, and `_llm_type`.
-- `providers/wiring.py` looks at `_client`, `_client_cleanup` and `_transport._pool._ssl_context` to
+- `providers/http/wiring.py` looks at `_client`, `_client_cleanup` and `_transport._pool._ssl_context` to
   tell a stock HTTP client from the app's. Without them the model keeps the client that it has.
 - `providers/build.py` reads `_BUILTIN_PROVIDERS`. Without it, LangChain's other providers are
   refused by name, with a `ConfigError`.
 - `turn/with_history.py` overrides and calls `RunnableBindingBase._merge_configs`.
-- `tools/mcp_server.py` imports from `mcp.shared._httpx_utils`. Without it, that import fails.
+- `tools/mcp/server.py` imports from `mcp.shared._httpx_utils`. Without it, that import fails.
 """
 
 import importlib

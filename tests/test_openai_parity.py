@@ -15,7 +15,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, Tool
 from langchain_core.rate_limiters import BaseRateLimiter
 from pydantic import BaseModel
 
-from coldagent.providers.openai import ChatOpenAI
+from coldagent.providers.openai.chat import ChatOpenAI
 from tests.support.provider import Reply
 
 LOOK = {"name": "look", "description": "Look.", "parameters": {"type": "object", "properties": {}}}

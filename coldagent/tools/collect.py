@@ -16,7 +16,7 @@ from coldagent.config.keys import suggest
 from coldagent.config.sections import MCPKeys, MethodKeys, ToolKeys
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow, either
-from coldagent.tools.mcp import MCPClient, named
+from coldagent.tools.mcp.client import MCPClient, named
 
 _RESERVED = {"args", "callbacks", "config", "run_manager"}
 

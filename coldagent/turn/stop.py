@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from queue import SimpleQueue
 from typing import Any
 
-from coldagent.providers.connections import Hangup
+from coldagent.providers.http.connections import Hangup
 from coldagent.runtime import on_thread
 
 

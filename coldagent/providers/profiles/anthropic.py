@@ -5,6 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from coldagent.providers.http.wiring import is_stock, sdk_client
 from coldagent.providers.profiles.base import (
     PICTURES,
     STANDARD,
@@ -14,7 +15,6 @@ from coldagent.providers.profiles.base import (
     marked,
     same,
 )
-from coldagent.providers.wiring import is_stock, sdk_client
 
 
 class Anthropic(Profile):

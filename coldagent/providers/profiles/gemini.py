@@ -4,9 +4,9 @@ import os
 import re
 from typing import Any
 
-from coldagent.providers.connections import ssl_context
+from coldagent.providers.http.connections import ssl_context
+from coldagent.providers.http.wiring import peek, rebuilt, transport_arguments
 from coldagent.providers.profiles.base import PENALTIES, STANDARD, Arguments, Fields, Profile, same
-from coldagent.providers.wiring import peek, rebuilt, transport_arguments
 
 _GEMINI_3_ON = re.compile(r"gemini-([3-9]|\d\d)")
 

@@ -4,7 +4,8 @@ import importlib
 from math import ceil
 from typing import Any
 
-from coldagent.providers.connections import transport
+from coldagent.providers.http.connections import transport
+from coldagent.providers.http.wiring import peek
 from coldagent.providers.profiles.base import (
     AUDIO_MODELS,
     PENALTIES,
@@ -13,7 +14,6 @@ from coldagent.providers.profiles.base import (
     Fields,
     Profile,
 )
-from coldagent.providers.wiring import peek
 
 _CLIENT_SETTINGS = "base_url", "headers", "params", "auth", "timeout", "event_hooks"
 
@@ -39,7 +39,7 @@ class Mistral(Profile):
         return {}
 
     def rewired(self, model: Any, connect: float | None) -> Any:
-        from coldagent.providers.transports import Retrying
+        from coldagent.providers.http.transports import Retrying
 
         stock = peek(importlib.import_module(self.module), "chat_models.global_ssl_context")
         update = {}

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from langchain_core.messages import AIMessage
 
+from coldagent.providers.http.wiring import rebuilt, transport_arguments
 from coldagent.providers.profiles.base import Arguments, Fields, Profile, same
-from coldagent.providers.wiring import rebuilt, transport_arguments
 
 
 class Ollama(Profile):
@@ -38,7 +38,7 @@ class Ollama(Profile):
         return {}
 
     def client_arguments(self, given: Fields, connect: float | None) -> Arguments:
-        from coldagent.providers.transports import Untruncated
+        from coldagent.providers.http.transports import Untruncated
 
         sides = {
             name: {**(given.get("client_kwargs") or {}), **(given.get(name) or {})}

@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from coldagent.messages.content import calls_of
 from coldagent.private_names import uses_responses_api
+from coldagent.providers.http.wiring import is_stock, sdk_client
 from coldagent.providers.profiles.base import (
     AUDIO_MODELS,
     PENALTIES,
@@ -23,7 +24,6 @@ from coldagent.providers.profiles.base import (
     refuse,
     same,
 )
-from coldagent.providers.wiring import is_stock, sdk_client
 
 _OWN_MODEL = re.compile(r"(ft:|openai/)?(gpt-\d|o\d|chatgpt|codex)")
 _REASONING_MODEL = re.compile(r"(o\d|gpt-([5-9]|\d\d+(?!-turbo)))")
@@ -38,7 +38,7 @@ class OpenAI(Profile):
     """This profile is for OpenAI's Chat Completions and Responses APIs, on any server."""
 
     name = "openai"
-    module, class_name = "coldagent.providers.openai", "ChatOpenAI"
+    module, class_name = "coldagent.providers.openai.chat", "ChatOpenAI"
     base_class = "BaseChatOpenAI"
     arguments = STANDARD | PENALTIES | same("seed")
     key_variables: tuple[str, ...] = ("OPENAI_API_KEY",)

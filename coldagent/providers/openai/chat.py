@@ -26,7 +26,7 @@ from coldagent.errors import EmptyReplyError
 from coldagent.messages.content import KEPT_REASONING
 from coldagent.private_names import OPENAI_MODEL, OPENAI_MODULE, uses_responses_api
 from coldagent.providers.calls import new_call_id, parse_arguments
-from coldagent.providers.openai_stream import REASONING_KEYS, Deltas, text_in
+from coldagent.providers.openai.stream import REASONING_KEYS, Deltas, text_in
 
 _PLAIN_ROLES = {HumanMessage: "user", AIMessage: "assistant"}
 _REQUEST_OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from coldagent.providers.connections import transport
+from coldagent.providers.http.connections import transport
 
 
 def rebuilt(model: Any, update: dict[str, Any]) -> Any:

@@ -18,8 +18,8 @@ from mcp.shared._httpx_utils import create_mcp_http_client
 from coldagent.config.sections import MCPKeys
 from coldagent.config.urls import without_secrets
 from coldagent.errors import ToolError
-from coldagent.tools.mcp_config import ServerConfig
-from coldagent.tools.mcp_forms import content_of
+from coldagent.tools.mcp.config import ServerConfig
+from coldagent.tools.mcp.forms import content_of
 
 
 class Server:

@@ -21,7 +21,7 @@ from coldagent.runtime import LoopThread, PerProcess, require
 if TYPE_CHECKING:
     from mcp.types import Tool
 
-    from coldagent.tools.mcp_server import Server
+    from coldagent.tools.mcp.server import Server
 
 T = TypeVar("T")
 _DESCRIBED = {"name", "annotations", "meta"}
@@ -41,15 +41,15 @@ class MCPClient:
         **keys: Any,
     ) -> None:
         given = config if isinstance(config, MCPKeys) else MCPKeys.parse(config or {}, keys)
-        self._configs = require("coldagent.tools.mcp_config", "mcp").server_configs(given, folder)
-        server = require("coldagent.tools.mcp_server", "mcp").Server
+        self._configs = require("coldagent.tools.mcp.config", "mcp").server_configs(given, folder)
+        server = require("coldagent.tools.mcp.server", "mcp").Server
         self._session = PerProcess(lambda: _Session([server(c, given) for c in self._configs]))
         self._lock = PerProcess(threading.Lock)
         self._known: tuple[list[tuple[int, Tool]], list[BaseTool]] = [], []
 
     def _list_tools(self) -> Flow[list[BaseTool]]:
         """The servers' tools, as LangChain tools that work from sync and async code."""
-        from coldagent.tools.mcp_forms import tool_names
+        from coldagent.tools.mcp.forms import tool_names
 
         listed = yield from either(self._wait, self._await, _Session.list_tools)
         if listed != self._known[0]:
@@ -88,7 +88,7 @@ class MCPClient:
         self.close()
 
     def _proxy(self, name: str, index: int, tool: "Tool") -> BaseTool:
-        from coldagent.tools.mcp_schemas import parameters
+        from coldagent.tools.mcp.schemas import parameters
 
         def work(arguments: dict[str, Any]) -> Callable[[_Session], Awaitable[Any]]:
             return lambda session: session.servers[index].call(tool.name, arguments)

@@ -1,0 +1,1 @@
+"""Our subclass of `ChatOpenAI`, which also reads what compatible servers send."""
