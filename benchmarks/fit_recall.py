@@ -48,7 +48,7 @@ def examples(user, agent):
 
     for asked in user["questions"]:
         question = Question.of(asked["question"])
-        run(history.keeper.finder.find(history.log, question, record, everywhere=True))
+        run(history.policy.recall_search.find(history.log, question, record, everywhere=True))
     return found
 
 

@@ -24,13 +24,13 @@ from coldagent.config.settings import Settings
 from coldagent.errors import ConfigError, RequestError
 from coldagent.memory.api import Memory
 from coldagent.memory.preferences import Preferences, set_persona
-from coldagent.memory.scope import Archive
+from coldagent.memory.scope import MemoryScope
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, Id, RequestLike, TurnOptions, UserId, persona_text
 from coldagent.response import ChatResponse, Preview
 from coldagent.streams import AsyncChatStream, ChatStream
 from coldagent.turn.approval import Answers
-from coldagent.turn.blueprint import Assistant
+from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.delegate import DelegationTool, delegation_tool
 from coldagent.turn.with_history import TurnWithHistory, caller_ids
 
@@ -76,17 +76,17 @@ class Agent(Runnable[RequestLike, AIMessage]):
         if memory and memory.summarize and (other := memory.summarize.chat_model) is not None:
             summary_model = _model(other, context, "chat_memory.summarize.chat_model")
         self.name = keys.name
-        self._assistant = assistant = Assistant(keys, model, context)
-        model_name = assistant.model.dialect.model_name
-        self._archive = archive = Archive(memory, keys.name, model_name, summary_model, context)
-        if assistant.gates and not archive.store.can_trim:
+        self._blueprint = blueprint = AgentBlueprint(keys, model, context)
+        model_name = blueprint.model.dialect.model_name
+        self._scope = scope = MemoryScope(memory, keys.name, model_name, summary_model, context)
+        if blueprint.needs_approval and not scope.store.can_trim:
             raise ConfigError("needs_approval: a custom store cannot hold a waiting turn.")
-        tools = assistant.toolbox.tools if assistant.toolbox else []
+        tools = blueprint.toolbox.tools if blueprint.toolbox else []
         delegates = {t.name: t.agent.memory for t in tools if isinstance(t, DelegationTool)}
-        self.memory = Memory(archive, delegates)
-        self.preferences = Preferences(archive)
+        self.memory = Memory(scope, delegates)
+        self.preferences = Preferences(scope)
         needs_session = memory is not None and memory.per_user is not False
-        self.runnable = TurnWithHistory(assistant, archive.history, needs_session)
+        self.runnable = TurnWithHistory(blueprint, scope.history, needs_session)
 
     def chat(
         self,
@@ -215,9 +215,9 @@ class Agent(Runnable[RequestLike, AIMessage]):
         """Set the persona; with a user, store it for that user only. "" removes it."""
         user_id, _ = caller_ids(user_id, None, config)
         if user_id is OMITTED:
-            self._assistant.persona = persona_text(text)
+            self._blueprint.persona = persona_text(text)
         else:
-            yield from set_persona(self._archive, user_id, persona_text(text))
+            yield from set_persona(self._scope, user_id, persona_text(text))
 
     preview, apreview = flow.sync_form(_preview), flow.async_form(_preview)
     system_message = systemMessage = flow.sync_form(_system_message)
@@ -271,15 +271,15 @@ class Agent(Runnable[RequestLike, AIMessage]):
 
     def check(self) -> dict[str, object]:
         """Reach the store and the MCP servers, and describe the agent. It calls no model."""
-        flow.run(self._archive.history("coldagent check").load())
-        flow.run(self._assistant.open_tools())
+        flow.run(self._scope.history("coldagent check").load())
+        flow.run(self._blueprint.open_tools())
         return self._description()
 
     def close(self) -> None:
         """Stop the MCP servers that it started, and close connections that no other agent uses."""
-        if self._assistant.toolbox:
-            self._assistant.toolbox.close()
-        self._archive.close()
+        if self._blueprint.toolbox:
+            self._blueprint.toolbox.close()
+        self._scope.close()
 
     def __enter__(self) -> Self:
         return self
@@ -294,7 +294,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         return display.settings_html("Agent", self._description())
 
     def _description(self) -> dict[str, object]:
-        return self._assistant.description() | self._archive.description()
+        return self._blueprint.description() | self._scope.description()
 
 
 class _WithConfig(RunnableBinding[RequestLike, AIMessage]):

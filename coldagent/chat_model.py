@@ -13,12 +13,12 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from coldagent import flow
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys
-from coldagent.memory.scope import Archive
+from coldagent.memory.scope import MemoryScope
 from coldagent.providers.dialect import Dialect, with_tools
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import OMITTED, RequestLike, parse_request
 from coldagent.streams import AsyncChatStream, ChatStream
-from coldagent.turn.blueprint import Assistant
+from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.engine import Engine
 
 if TYPE_CHECKING:
@@ -100,10 +100,12 @@ class ChatModel(Runnable[LanguageModelInput, AIMessage]):
         return f"<ChatModel {Dialect(self.runnable).model_name}>"
 
     @cached_property
-    def _stateless(self) -> tuple[Assistant, History]:
-        assistant = Assistant(AgentKeys(name="ChatModel"), self.runnable, Context())
-        archive = Archive(None, None, assistant.model.dialect.model_name, self.runnable, Context())
-        return assistant, archive.history(OMITTED)
+    def _stateless(self) -> tuple[AgentBlueprint, History]:
+        blueprint = AgentBlueprint(AgentKeys(name="ChatModel"), self.runnable, Context())
+        scope = MemoryScope(
+            None, None, blueprint.model.dialect.model_name, self.runnable, Context()
+        )
+        return blueprint, scope.history(OMITTED)
 
     def _turn(self, request: RequestLike) -> Engine:
         return Engine(*self._stateless, parse_request(request))

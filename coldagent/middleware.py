@@ -26,9 +26,9 @@ from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.api import Memory
 from coldagent.memory.history import History
-from coldagent.memory.policy import Keeper
+from coldagent.memory.policy import MemoryPolicy
 from coldagent.memory.preferences import Preferences
-from coldagent.memory.scope import Archive
+from coldagent.memory.scope import MemoryScope
 from coldagent.messages.content import (
     M,
     blocks_of,
@@ -38,7 +38,7 @@ from coldagent.messages.content import (
     with_content,
     without_signed_reasoning,
 )
-from coldagent.prompt.budget import Material, Prompt, WindowEdge
+from coldagent.prompt.budget import Prompt, PromptParts, WindowEdge
 from coldagent.providers.dialect import Dialect, chat_models_in
 from coldagent.providers.outgoing import shaped
 from coldagent.providers.profiles import GENERIC
@@ -48,9 +48,9 @@ from coldagent.request import parse_request
 from coldagent.response import Usage
 from coldagent.runtime import missing
 from coldagent.turn import graph
-from coldagent.turn import start as opening
 from coldagent.turn.recorder import Recorder
 from coldagent.turn.retrying import retry_with_smaller_prompt
+from coldagent.turn.start import TurnStart, for_question, for_running
 from coldagent.turn.state import tool_steps
 from coldagent.turn.stored_form import StoredForm
 from coldagent.turn.tracing import unstreamed
@@ -88,8 +88,8 @@ class _FirstCall:
     Not a dataclass, whose fields (and so the store's URL) tracers and servers would serialise.
     """
 
-    def __init__(self, keeper: Keeper, edge: WindowEdge) -> None:
-        self.keeper, self.edge = keeper, edge
+    def __init__(self, policy: MemoryPolicy, edge: WindowEdge) -> None:
+        self.policy, self.edge = policy, edge
 
 
 class _State(AgentState[Any]):
@@ -124,9 +124,9 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
                 unwrapped(given), {}, context, "summarize.chat_model"
             )
         name = AgentKeys.parse({"name": name}).name
-        self._archive = Archive(memory, name, "", self._summary_model, context)
-        self.memory = Memory(self._archive, {})
-        self.preferences = Preferences(self._archive)
+        self._scope = MemoryScope(memory, name, "", self._summary_model, context)
+        self.memory = Memory(self._scope, {})
+        self.preferences = Preferences(self._scope)
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         return flow.run(self._begin(state))
@@ -150,7 +150,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
 
     def close(self) -> None:
         """Close the store's connections, unless an agent or another middleware uses them."""
-        self._archive.close()
+        self._scope.close()
 
     def __enter__(self) -> Self:
         return self
@@ -159,12 +159,12 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         self.close()
 
     def __repr__(self) -> str:
-        facts = self._archive.description()
+        facts = self._scope.description()
         return f"<MemoryMiddleware {', '.join(f'{k}={v}' for k, v in facts.items())}>"
 
-    def _history(self, keeper: Keeper | None = None) -> History:
-        ids = ids_in(ensure_config(), self._archive.keys.per_user is not False)
-        return self._archive.history(*ids, keeper)
+    def _history(self, policy: MemoryPolicy | None = None) -> History:
+        ids = ids_in(ensure_config(), self._scope.keys.per_user is not False)
+        return self._scope.history(*ids, policy)
 
     def _begin(self, state: _State) -> Flow[dict[str, Any]]:
         """Mark this run's messages, and drop the last run's, which the store has taken over."""
@@ -190,7 +190,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
 
     def _open(
         self, history: History, run: _Run, messages: Sequence[BaseMessage]
-    ) -> Flow[tuple[opening.Opening, _Run]]:
+    ) -> Flow[tuple[TurnStart, _Run]]:
         if run["owner"] != _digest(history.log.address):
             raise RequestError(
                 "Resume a run with the session_id and conversation_id it began with."
@@ -200,10 +200,10 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         request = parse_request([_bare(message) for message in messages[first:end]])
         if "turn" in run:
             id_, carried, usage = run["turn"]
-            start = yield from opening.for_running(history, request, id_, carried)
+            start = yield from for_running(history, request, id_, carried)
             start.turn.usage = Usage(*usage)
             return start, run
-        start = yield from opening.for_question(history, request, history.redactor, {}, writes=True)
+        start = yield from for_question(history, request, history.redactor, {}, writes=True)
         turn, used = start.turn, start.turn.usage
         usage = used.input_tokens, used.cached_tokens, used.output_tokens
         return start, {**run, "turn": (turn.id, len(start.state.steps), usage)}
@@ -212,18 +212,18 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         state, model = cast("_State", request.state), unwrapped(request.model)
         dialect = Dialect(model) if any(chat_models_in(model)) else None
         profile, model_name = (dialect.profile, dialect.model_name) if dialect else (GENERIC, "")
-        history = self._history(self._archive.keeper_for(model_name, self._summary_model or model))
+        history = self._history(self._scope.policy_for(model_name, self._summary_model or model))
         run = state.get("coldagent_run") or (yield from self._begin(state))["coldagent_run"]
         start, run = yield from self._open(history, run, state["messages"])
-        keeper, (length, digest, unsigned) = history.keeper, run.get("sent", (0, _digest([]), 0))
-        material = _material(request, start, run)
-        steps = cast("list[BaseMessage]", material.steps)
+        policy, (length, digest, unsigned) = history.policy, run.get("sent", (0, _digest([]), 0))
+        parts = _material(request, start, run)
+        steps = cast("list[BaseMessage]", parts.steps)
         steps[:unsigned] = map(without_signed_reasoning, steps[:unsigned])
-        material, prompt = yield from keeper.prompt(history.log, start.past, material)
+        parts, prompt = yield from policy.prompt(history.log, start.past, parts)
         if _digest([m.content for m in prompt.messages[:length]]) != digest:
             steps[:], unsigned = map(without_signed_reasoning, steps), len(steps)
-            prompt = keeper.budget.prompt(material)
-        call = state.get("coldagent_call") or _FirstCall(keeper, prompt.edge)
+            prompt = policy.budget.prompt(parts)
+        call = state.get("coldagent_call") or _FirstCall(policy, prompt.edge)
         # No hook hears of a failed run, so what its tools did is stored before it can fail.
         if (done := _steps(state["messages"], run)) and done[-1].type == "tool":
             yield from _store(history, start, run, call, done, None)
@@ -232,9 +232,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
             messages = shaped(prompt.messages, profile, model_name)
             return flow.either(handler, handler, _with_messages(request, messages))
 
-        response, prompt = yield from retry_with_smaller_prompt(
-            ask, keeper.budget, material, prompt
-        )
+        response, prompt = yield from retry_with_smaller_prompt(ask, policy.budget, parts, prompt)
         sent = len(prompt.messages), _digest([m.content for m in prompt.messages]), unsigned
         update = {"coldagent_run": {**run, "sent": sent}, "coldagent_call": call}
         return ExtendedModelResponse(response, Command(update=update))
@@ -245,7 +243,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
             state.get("coldagent_call"),
             state["messages"],
         )
-        history = self._history(call and call.keeper)
+        history = self._history(call and call.policy)
         if not (run and (steps := _steps(messages, run))):
             return None
         if not call and any(step.type == "human" for step in steps):
@@ -258,7 +256,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
 
 def _store(
     history: History,
-    start: opening.Opening,
+    start: TurnStart,
     run: _Run,
     call: _FirstCall | None,
     steps: list[BaseMessage],
@@ -274,7 +272,7 @@ def _store(
         return
     state = replace(start.state, steps=[*start.state.steps, *(sendable(_bare(s)) for s in kept)])
     start = replace(start, state=state)
-    edge = call.edge if call else history.keeper.budget.prompt(Material(turns=past)).edge
+    edge = call.edge if call else history.policy.budget.prompt(PromptParts(turns=past)).edge
     replies = [step for step in steps if isinstance(step, AIMessage)]
     recorder = Recorder(history, start, StoredForm(start, history.redactor), edge, replies)
     finish = partial(recorder.finish, said, "complete" if said else "interrupted")
@@ -296,7 +294,7 @@ def _answer(steps: list[BaseMessage], structured: object) -> tuple[AIMessage, in
     return AIMessage(to_json(structured, fallback=str).decode()), 2 * is_alone
 
 
-def _material(request: ModelRequest[Any], start: opening.Opening, run: _Run) -> Material:
+def _material(request: ModelRequest[Any], start: TurnStart, run: _Run) -> PromptParts:
     """The request as outer middleware left it, without the messages that memory replaces."""
     messages, known = request.messages, {message.id for message in request.state["messages"]}
     at = _question_at(messages, run)
@@ -305,7 +303,7 @@ def _material(request: ModelRequest[Any], start: opening.Opening, run: _Run) -> 
     reply_format: Any = request.response_format
     specs = getattr(reply_format, "schema_specs", ())  # a ToolStrategy's, which are sent as tools
     tools = [t if isinstance(t, dict) else convert_to_openai_tool(t) for t in request.tools]
-    return Material(
+    return PromptParts(
         [sendable(m) for m in (*added, messages[at]) if m.type != "system"],
         persona="\n\n".join(filter(None, (*system, start.request.instructions))),
         schemas=[each for each in (tools, *(spec.json_schema for spec in specs)) if each],

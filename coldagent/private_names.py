@@ -4,8 +4,9 @@ The names in the tables are checked before use. These others are not in a table:
 
 - LangChain's hooks for subclasses, which it documents: `_generate`, `_stream`, `_run`,
   `_get_relevant_documents`, their async forms, and `_llm_type`.
-- `providers/http/wiring.py` looks at `_client`, `_client_cleanup` and `_transport._pool._ssl_context` to
-  tell a stock HTTP client from the app's. Without them the model keeps the client that it has.
+- The provider profiles look at `_client`, `_async_client`, `_client_cleanup` and
+  `_transport._pool._ssl_context` to tell a stock HTTP client from the app's. Without them the model
+  keeps the client that it has.
 - `providers/build.py` reads `_BUILTIN_PROVIDERS`. Without it, LangChain's other providers are
   refused by name, with a `ConfigError`.
 - `turn/with_history.py` overrides and calls `RunnableBindingBase._merge_configs`.

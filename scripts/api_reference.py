@@ -27,7 +27,7 @@ SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
     "Middleware": "middleware.MemoryMiddleware",
     "Stored data": "memory.api.Memory memory.preferences.Preferences memory.history.History "
-    "conversation.turn.Turn response.TurnCall memory.transcript.Conversation prompt.framing.Said",
+    "conversation.turn.StoredTurn response.TurnCall memory.transcript.Conversation prompt.framing.StoredMessage",
     "Responses": "ChatResponse response.Usage response.ToolExecution response.PendingCall "
     "response.Preview",
     "Streams": "streams.ChatStream streams.AsyncChatStream events.TextEvent events.ReasoningEvent "

@@ -26,14 +26,14 @@ class Hold(NamedTuple):
     """A Unix time, or None for as long as the turn waits for approval."""
 
 
-class Note(NamedTuple):
+class ConversationHeader(NamedTuple):
     retention: Retention | None = None
     summaries: tuple[Summary, ...] = ()
     """The current one last. `undo` falls back to an earlier one, which lacks the undone turn."""
     revision: int = 0
     """Grows when the log changes in its middle, which a cursor at its end cannot tell."""
     title: str = ""
-    opening: str = ""
+    default_title: str = ""
     """The start of the first question, which is the title until one is set or that turn goes."""
     holds: tuple[Hold, ...] = ()
     origin: str = ""
@@ -58,7 +58,7 @@ class Note(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         current = self.summary or Summary("", "")
         fields: dict[str, Any] = {"retention": self.retention, "revision": self.revision}
-        fields |= {"title": self.title, "opening": self.opening, "holds": self.holds}
+        fields |= {"title": self.title, "opening": self.default_title, "holds": self.holds}
         fields |= {
             "origin": self.origin,
             "fell_back": self.fell_back,
@@ -85,7 +85,7 @@ class Note(NamedTuple):
             summaries=summaries,
             revision=fields.get("revision", 0),
             title=fields.get("title", ""),
-            opening=fields.get("opening", ""),
+            default_title=fields.get("opening", ""),
             holds=tuple(Hold(*each) for each in fields.get("holds", ())),
             origin=fields.get("origin", ""),
             fell_back=fields.get("fell_back", False),

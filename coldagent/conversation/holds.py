@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterable
 
 from coldagent.conversation.header import Hold
-from coldagent.conversation.log import Tail
+from coldagent.conversation.log import Snapshot
 from coldagent.conversation.pending_write import Layout
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn
 
 CONTINUE_SECONDS = 15 * 60
 """For how long after its latest step the same question continues an unfinished turn."""
 
 
-def retry_deadline(turn: Turn) -> float:
+def retry_deadline(turn: StoredTurn) -> float:
     """As a Unix time."""
     return turn.created_at.timestamp() + turn.duration + CONTINUE_SECONDS if turn.created_at else 0
 
@@ -21,7 +21,7 @@ def live(holds: Iterable[Hold]) -> list[Hold]:
     return [hold for hold in holds if hold.until is None or hold.until > time.time()]
 
 
-def holds_for_waiting(turns: Iterable[Turn]) -> tuple[Hold, ...]:
+def holds_for_waiting(turns: Iterable[StoredTurn]) -> tuple[Hold, ...]:
     """A turn that is to replace others also holds those, and the history before them."""
     return tuple(
         Hold(turn.id, turn.member, 0 if turn.request.get("replace") else turn.start, None)
@@ -30,12 +30,14 @@ def holds_for_waiting(turns: Iterable[Turn]) -> tuple[Hold, ...]:
     )
 
 
-def holds_after(now: Tail, layout: Layout, will_replace: bool, is_shared: bool) -> tuple[Hold, ...]:
+def holds_after(
+    now: Snapshot, layout: Layout, will_replace: bool, is_shared: bool
+) -> tuple[Hold, ...]:
     """The conversation's holds once this write is applied."""
     turn, start = layout.turn, layout.written[0].start
     ended = {each.id for each in (*layout.removed, turn)}
     holds = {}
-    for hold in live(now.note.holds):
+    for hold in live(now.header.holds):
         if hold.turn_id not in ended:  # a later turn may have moved as far back as `start`
             holds[hold.turn_id] = hold._replace(keep_from=min(hold.keep_from, start))
     # Without sharing, only the user's next question trims, and that ends the right to retry.

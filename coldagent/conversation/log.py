@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from coldagent.conversation import paused
 from coldagent.conversation.cache import Cache
-from coldagent.conversation.header import Note
-from coldagent.conversation.profile import Profile
+from coldagent.conversation.header import ConversationHeader
+from coldagent.conversation.profile import UserProfile
 from coldagent.conversation.records import decode_turns, encode_turn, id_of
 from coldagent.conversation.retention import Retention
-from coldagent.conversation.turn import Turn, extended, position_in
+from coldagent.conversation.turn import StoredTurn, extended, position_in
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, threaded
 from coldagent.stores.codec import Codec, new_id, unreadable
@@ -34,12 +34,12 @@ _RESEALED_AT_ONCE = 500
 _GUESSES, _NEAR, _LARGEST_PAGE = 2, 16, 4096
 
 
-class Tail(NamedTuple):
+class Snapshot(NamedTuple):
     """A conversation's newest turns, as they were at one moment."""
 
-    turns: list[Turn]
-    note: Note
-    profile: Profile
+    turns: list[StoredTurn]
+    header: ConversationHeader
+    profile: UserProfile
     cursor: Cursor
     first: int
     """The position of the oldest record in the store."""
@@ -57,19 +57,19 @@ class Tail(NamedTuple):
         ends = bool(self.turns) and self.turns[-1].end == self.cursor.end
         return ends and self.cursor.is_unique and self.cursor.stamp == stamp
 
-    def before(self, index: int) -> "Tail":
+    def before(self, index: int) -> "Snapshot":
         """As it was before that turn."""
-        note = self.note.before(self.turns[index].start)
-        return self._replace(turns=self.turns[:index], note=note)
+        header = self.header.before(self.turns[index].start)
+        return self._replace(turns=self.turns[:index], header=header)
 
     @property
     def retention(self) -> Retention:
         """What was stored without one keeps its present length and expiry."""
-        return self.note.retention or Retention(messages=self.length)
+        return self.header.retention or Retention(messages=self.length)
 
 
 class _Cached(NamedTuple):
-    tail: Tail
+    snapshot: Snapshot
     key_fingerprint: bytes
     stored_bytes: int
 
@@ -85,50 +85,50 @@ class Log:
         self._place = address.chat
         self.cache_key = (id(store), address.agent, address.user), address.conversation
 
-    def tail(self, limit: int, suffices: Callable[[Tail], bool]) -> Flow[Tail]:
+    def snapshot(self, limit: int, suffices: Callable[[Snapshot], bool]) -> Flow[Snapshot]:
         """Enough of the log, starting with a read of at most `limit` records that are new."""
         cached = _cache.get(*self.cache_key)
         if cached and cached.key_fingerprint != self._codec.fingerprint:
             cached = None
-        since = cached.tail.cursor.end if cached else 0
+        since = cached.snapshot.cursor.end if cached else 0
         while True:
             page = yield from self.store.read(self.address, limit, since)
-            tail, size = self._advanced(cached, page)
-            if tail.start == tail.first or suffices(tail):
+            snapshot, size = self._advanced(cached, page)
+            if snapshot.start == snapshot.first or suffices(snapshot):
                 break
             limit, since = limit if since else min(8 * limit, EVERYTHING), 0
-        if tail.cursor.end - tail.start > 2 * limit:
-            shorter = tail._replace(turns=tail.turns[len(tail.turns) // 2 :])
+        if snapshot.cursor.end - snapshot.start > 2 * limit:
+            shorter = snapshot._replace(turns=snapshot.turns[len(snapshot.turns) // 2 :])
             if suffices(shorter):
-                tail, size = shorter, _bytes(shorter.turns)
-        if tail.cursor.is_unique:
-            held = 3 * size + _BYTES_PER_MESSAGE_OBJECT * (1 + tail.cursor.end - tail.start)
-            entry = _Cached(tail, self._codec.fingerprint, size)
+                snapshot, size = shorter, _bytes(shorter.turns)
+        if snapshot.cursor.is_unique:
+            held = 3 * size + _BYTES_PER_MESSAGE_OBJECT * (1 + snapshot.cursor.end - snapshot.start)
+            entry = _Cached(snapshot, self._codec.fingerprint, size)
             _cache.put(*self.cache_key, entry, held + len(page.note))
         else:
             _cache.drop(*self.cache_key)
-        return tail
+        return snapshot
 
     def fresh(
-        self, limit: int, suffices: Callable[[Tail], bool], before: int = EVERYTHING
-    ) -> Flow[Tail]:
+        self, limit: int, suffices: Callable[[Snapshot], bool], before: int = EVERYTHING
+    ) -> Flow[Snapshot]:
         """Past the cache: with metadata as it is now, and for the caller to keep or change."""
         while True:
             page = yield from self.store.read(self.address, limit, 0, before)
             if len(page.records) > _DECODED_ON_THE_LOOP:
-                tail, _ = yield from threaded(self._advanced, None, page)
+                snapshot, _ = yield from threaded(self._advanced, None, page)
             else:
-                tail, _ = self._advanced(None, page)
-            if tail.start == tail.first or suffices(tail):
-                return tail
+                snapshot, _ = self._advanced(None, page)
+            if snapshot.start == snapshot.first or suffices(snapshot):
+                return snapshot
             limit = min(4 * limit, EVERYTHING)
 
-    def head(self) -> Flow[Tail]:
+    def head(self) -> Flow[Snapshot]:
         """The note and the cursor, without any turn."""
-        return self.fresh(0, lambda tail: True)
+        return self.fresh(0, lambda snapshot: True)
 
-    def whole(self) -> Flow[Tail]:
-        return self.fresh(EVERYTHING, lambda tail: True)
+    def whole(self) -> Flow[Snapshot]:
+        return self.fresh(EVERYTHING, lambda snapshot: True)
 
     def find(self, turn_id: str) -> Flow[int | None]:
         """Where a turn starts."""
@@ -174,8 +174,8 @@ class Log:
         while True:
             next(attempts)
             now = yield from self.head()
-            if now.note.revision != revision:  # turns have moved, perhaps past `before`
-                before, revision = EVERYTHING, now.note.revision
+            if now.header.revision != revision:  # turns have moved, perhaps past `before`
+                before, revision = EVERYTHING, now.header.revision
             page = yield from self.store.read(self.address, _RESEALED_AT_ONCE, 0, before)
             if not (now.length or now.cursor.note):
                 return
@@ -186,10 +186,10 @@ class Log:
                 for at, r in enumerate(page.records, page.start)
                 if (body := self._codec.decode(r, self._place)).pop("old_key", True)
             }
-            note = self.encoded_note(now.note._replace(retention=now.retention))
+            header = self.encoded_header(now.header._replace(retention=now.retention))
             if (
                 yield from self.store.write(
-                    self.address, Write(now.cursor, [], note, edits=edits, erases=True)
+                    self.address, Write(now.cursor, [], header, edits=edits, erases=True)
                 )
             ):
                 if page.start == page.first:
@@ -210,10 +210,10 @@ class Log:
     def was_erased_since(self, cursor: Cursor) -> Flow[bool]:
         return (yield from self.store.read(self.address, 0)).cursor.was_erased_since(cursor)
 
-    def profile(self) -> Flow[Profile]:
+    def profile(self) -> Flow[UserProfile]:
         return self._profile((yield from self.store.read(self.address, 0)))
 
-    def change_profile(self, change: Callable[[Profile], Profile]) -> Flow[None]:
+    def change_profile(self, change: Callable[[UserProfile], UserProfile]) -> Flow[None]:
         for _ in self.attempts():  # a failed swap means that another writer's succeeded
             page = yield from self.store.read(self.address, 0)
             profile = change(self._profile(page))
@@ -223,7 +223,7 @@ class Log:
             if (yield from self.store.swap_profile(self.address, page.profile, record)):
                 return
 
-    def encoded(self, turns: Sequence[Turn], skip: int = 0) -> list[bytes]:
+    def encoded(self, turns: Sequence[StoredTurn], skip: int = 0) -> list[bytes]:
         """The turns' records, without the first `skip` of the first turn."""
         records = []
         for turn in turns:
@@ -231,16 +231,16 @@ class Log:
             skip = 0
         return records
 
-    def encoded_note(self, note: Note) -> bytes:
-        return self._document(note.to_json(), self.address.note) if any(note) else b""
+    def encoded_header(self, header: ConversationHeader) -> bytes:
+        return self._document(header.to_json(), self.address.note) if any(header) else b""
 
-    def _advanced(self, cached: _Cached | None, page: Page) -> tuple[Tail, int]:
+    def _advanced(self, cached: _Cached | None, page: Page) -> tuple[Snapshot, int]:
         """The cached tail after this page, and its stored size."""
-        cursor, known = page.cursor, cached.tail if cached else None
-        note = known.note if known and known.cursor.note == cursor.note else self._note(page)
-        new, older, size = decode_turns(page, self._codec, self._place), list[Turn](), 0
+        cursor, known = page.cursor, cached.snapshot if cached else None
+        header = known.header if known and known.cursor.note == cursor.note else self._header(page)
+        new, older, size = decode_turns(page, self._codec, self._place), list[StoredTurn](), 0
         follows = known and (page.start, page.anchor) == known.cursor[:2]
-        is_valid = known and page.start > page.first and known.note.revision == note.revision
+        is_valid = known and page.start > page.first and known.header.revision == header.revision
         if page.start > page.first and not (follows and is_valid):
             new = new if not new or opens_turn(page.records[0]) else new[1:]
         if cached and known and is_valid:
@@ -251,27 +251,27 @@ class Log:
                 newest = newest if len(same) == 2 and same[0] == same[1] else oldest
             older = known.turns[oldest:newest]
             size = cached.stored_bytes - _bytes(known.turns[:oldest] + known.turns[newest:])
-        tail = Tail(extended(older, new), note, self._profile(page), cursor, page.first)
-        return tail, size + _bytes(new)
+        snapshot = Snapshot(extended(older, new), header, self._profile(page), cursor, page.first)
+        return snapshot, size + _bytes(new)
 
     def _document(self, fields: dict[str, Any], place: str) -> bytes:
         return self._codec.encode("note", new_id(), fields, place)
 
-    def _note(self, page: Page) -> Note:
+    def _header(self, page: Page) -> ConversationHeader:
         if not page.note:
-            return Note()
+            return ConversationHeader()
         try:
-            return Note.from_json(self._codec.decode(page.note, self.address.note))
+            return ConversationHeader.from_json(self._codec.decode(page.note, self.address.note))
         except (KeyError, TypeError, ValueError):
             raise unreadable() from None
 
-    def _profile(self, page: Page) -> Profile:
+    def _profile(self, page: Page) -> UserProfile:
         if not page.profile:
-            return Profile()
+            return UserProfile()
         fields = self._codec.decode(page.profile, self.address.profile)
-        if not fields.keys() >= set(Profile._fields):
+        if not fields.keys() >= set(UserProfile._fields):
             raise unreadable()
-        return Profile(fields["persona"], fields["preferences"])
+        return UserProfile(fields["persona"], fields["preferences"])
 
 
 def _ids_in(page: Page) -> dict[str, int]:
@@ -281,9 +281,9 @@ def _ids_in(page: Page) -> dict[str, int]:
     }
 
 
-def _index_at(position: int, turns: list[Turn]) -> int:
+def _index_at(position: int, turns: list[StoredTurn]) -> int:
     return bisect_left(turns, position, key=attrgetter("start"))
 
 
-def _bytes(turns: list[Turn]) -> int:
+def _bytes(turns: list[StoredTurn]) -> int:
     return sum(turn.stored_bytes for turn in turns)

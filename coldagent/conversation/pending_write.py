@@ -8,8 +8,8 @@ from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.calls import all_calls
 from coldagent.conversation.header import Summary
-from coldagent.conversation.log import Tail
-from coldagent.conversation.turn import Turn, approved_part, index_of, new_turn_id, placed
+from coldagent.conversation.log import Snapshot
+from coldagent.conversation.turn import StoredTurn, approved_part, index_of, new_turn_id, placed
 from coldagent.errors import RequestError
 
 
@@ -20,16 +20,16 @@ class StaleError(RequestError):
 class Layout(NamedTuple):
     """The newest turns of a log, as they will be after a write."""
 
-    unchanged: list[Turn]
-    written: list[Turn]
+    unchanged: list[StoredTurn]
+    written: list[StoredTurn]
     own: int
     """The index in `written` of the turn that the write is for."""
     skip: int = 0
     """How many messages of the first written turn the store has already."""
-    removed: Sequence[Turn] = ()
+    removed: Sequence[StoredTurn] = ()
 
     @property
-    def turn(self) -> Turn:
+    def turn(self) -> StoredTurn:
         return self.written[self.own]
 
     @property
@@ -39,14 +39,14 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Addition:
+class PendingWrite:
     """Turns to store, and the state of the conversation that they were made from."""
 
-    basis: Tail
-    turns: Sequence[Turn]
-    continues: Turn | None = None
+    basis: Snapshot
+    turns: Sequence[StoredTurn]
+    continues: StoredTurn | None = None
     """The last of `turns`, as it was stored before."""
-    replaces: Sequence[Turn] = ()
+    replaces: Sequence[StoredTurn] = ()
     """The first of these must still be there. They go, except for approved calls that ran."""
     will_replace: bool = False
     """The last of `turns` is to replace others once it has an answer."""
@@ -57,31 +57,33 @@ class Addition:
     """False while the turn runs, since its size is not known yet."""
     summaries: Sequence[Summary] = ()
 
-    def laid_out(self, tail: Tail, can_rewrite: bool = True) -> Layout:
+    def laid_out(self, snapshot: Snapshot, can_rewrite: bool = True) -> Layout:
         old, turns = self.continues, list(self.turns)
         if self.unconfirmed:
-            old = next((turn for turn in tail.turns if turn.version in self.unconfirmed), old)
+            old = next((turn for turn in snapshot.turns if turn.version in self.unconfirmed), old)
         wanted = {turn.version for turn in (*self.replaces, old) if turn}
-        removed = [turn for turn in tail.turns if turn.version in wanted] if wanted else []
+        removed = [turn for turn in snapshot.turns if turn.version in wanted] if wanted else []
         found = {turn.version for turn in removed}
         if self.replaces and self.replaces[0].version not in found:
             raise StaleError("The turn to replace was changed or removed meanwhile.")
-        if old and old.version not in found and not _was_trimmed(old, tail):
+        if old and old.version not in found and not _was_trimmed(old, snapshot):
             raise StaleError("Another request has continued, replaced or removed this turn.")
         if old and not can_rewrite:
-            return _appended(turns[-1], old, tail)
+            return _appended(turns[-1], old, snapshot)
         if not removed:
-            return Layout(tail.turns, placed(turns, tail.cursor.end), len(turns) - 1)
-        at, first = index_of(removed[0].id, tail.turns), removed[0]
+            return Layout(snapshot.turns, placed(turns, snapshot.cursor.end), len(turns) - 1)
+        at, first = index_of(removed[0].id, snapshot.turns), removed[0]
         replaced = [turn for turn in removed if not (old and turn.version == old.version)]
         turns = approved_parts(replaced, turns[-1].messages) + turns
-        later = [turn for turn in tail.turns[at:] if turn.version not in found]
+        later = [turn for turn in snapshot.turns[at:] if turn.version not in found]
         skip = _unchanged_messages(first, turns[0])
         written = placed([*turns, *later], first.start)
-        return Layout(tail.turns[:at], written, len(turns) - 1, skip, removed)
+        return Layout(snapshot.turns[:at], written, len(turns) - 1, skip, removed)
 
 
-def approved_parts(replaced: Sequence[Turn], new_steps: Sequence[BaseMessage]) -> list[Turn]:
+def approved_parts(
+    replaced: Sequence[StoredTurn], new_steps: Sequence[BaseMessage]
+) -> list[StoredTurn]:
     """What stays of the replaced turns. One whose calls are among the new steps goes whole."""
     taken = {call.id for call in all_calls(new_steps)} if replaced else set()
     parts = []
@@ -91,11 +93,11 @@ def approved_parts(replaced: Sequence[Turn], new_steps: Sequence[BaseMessage]) -
     return parts
 
 
-def _was_trimmed(turn: Turn, tail: Tail) -> bool:
-    return turn.start < tail.first and index_of(turn.id, tail.turns) < 0
+def _was_trimmed(turn: StoredTurn, snapshot: Snapshot) -> bool:
+    return turn.start < snapshot.first and index_of(turn.id, snapshot.turns) < 0
 
 
-def _unchanged_messages(old: Turn, new: Turn) -> int:
+def _unchanged_messages(old: StoredTurn, new: StoredTurn) -> int:
     """The last message always counts as changed, since its record holds the turn's status."""
     if (old.id, old.metadata, old.fingerprint) != (new.id, new.metadata, new.fingerprint):
         return 0
@@ -107,11 +109,11 @@ def _unchanged_messages(old: Turn, new: Turn) -> int:
     return count
 
 
-def _appended(turn: Turn, old: Turn, tail: Tail) -> Layout:
+def _appended(turn: StoredTurn, old: StoredTurn, snapshot: Snapshot) -> Layout:
     """For a store that can only append: the rest of the turn, or else all of it again."""
     stored = len(old.messages)
-    is_last = tail.turns[-1].version == old.version
+    is_last = snapshot.turns[-1].version == old.version
     if is_last and old.messages[-1].type == "tool" and len(turn.messages) > stored:
-        return Layout(tail.turns[:-1], placed([turn], old.start), 0, skip=stored)
-    again = replace(turn, id=new_turn_id(tail.cursor.end))
-    return Layout(tail.turns, placed([again], tail.cursor.end), 0)
+        return Layout(snapshot.turns[:-1], placed([turn], old.start), 0, skip=stored)
+    again = replace(turn, id=new_turn_id(snapshot.cursor.end))
+    return Layout(snapshot.turns, placed([again], snapshot.cursor.end), 0)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from coldagent.prompt.tokens import as_json
+from coldagent.messages.content import as_json
 
 
-class Profile(NamedTuple):
+class UserProfile(NamedTuple):
     persona: str | None = None
     preferences: Mapping[str, Any] = {}
 

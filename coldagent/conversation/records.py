@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dict
 
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn
 from coldagent.messages.content import sendable
 from coldagent.response import Usage
 from coldagent.stores.codec import Codec, new_id, unreadable
@@ -16,7 +16,7 @@ from coldagent.stores.contract import Page, opens_turn
 _EMPTY: tuple[object, ...] = (None, {}, [])
 
 
-def encode_turn(turn: Turn, codec: Codec, place: str, skip: int = 0) -> list[bytes]:
+def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> list[bytes]:
     """A record for each message, without the first `skip` of them."""
     bodies, usage = [_body(message) for message in turn.messages[skip:]], turn.usage
     ids = [turn.id, *(new_id() for _ in turn.messages[2:]), turn.version or new_id()][skip:]
@@ -56,7 +56,7 @@ def _body(message: BaseMessage) -> dict[str, Any]:
     return {"type": data.pop("type"), "data": {"content": message.content, **data}}
 
 
-def decode_turns(page: Page, codec: Codec, place: str) -> list[Turn]:
+def decode_turns(page: Page, codec: Codec, place: str) -> list[StoredTurn]:
     """The page's turns. The first is only the end of one, if the page starts within it."""
     records = page.records
     edges = [at for at, record in enumerate(records) if not at or opens_turn(record)]
@@ -66,13 +66,13 @@ def decode_turns(page: Page, codec: Codec, place: str) -> list[Turn]:
     ]
 
 
-def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Turn:
+def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> StoredTurn:
     bodies = [codec.decode(record, place) for record in records]
     first, last = bodies[0], bodies[-1]
     try:
         messages = messages_from_dict(bodies)
         at = next((body["at"] for body in bodies if "at" in body), None)
-        return Turn(
+        return StoredTurn(
             id=id_of(records[0], start),
             messages=messages if "v" in first else [sendable(message) for message in messages],
             status=last.get("status", "complete"),

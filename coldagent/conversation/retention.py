@@ -1,12 +1,11 @@
 """How much of a conversation's log stays, and for how long. No prompt has a say in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
 from coldagent.config.sections import MemoryKeys
-from coldagent.conversation.turn import Turn
-from coldagent.prompt.measures import Measure
+from coldagent.conversation.turn import StoredTurn
 from coldagent.stores.contract import EVERYTHING
 
 _MAX_BULKY = 16
@@ -36,7 +35,7 @@ class Retention(NamedTuple):
         ttl = None if keys.ttl == inf else keys.ttl or self.ttl
         return Retention(messages, tokens, ttl, self.bulky, bool(keys.summarize))
 
-    def counting(self, new: Sequence[Turn], window: int | None, first: int) -> "Retention":
+    def counting(self, new: Sequence[StoredTurn], window: int | None, first: int) -> "Retention":
         """With the `new` turns at the log's end, and those before `first` gone."""
         half = max(2, (window or self.messages) // 2)
         bulky = [each for each in self.bulky if first <= each[0] < new[0].start]
@@ -44,18 +43,20 @@ class Retention(NamedTuple):
             bulky += [(t.start, len(t.messages) - half) for t in new if len(t.messages) > half]
         return self._replace(bulky=tuple(bulky[-_MAX_BULKY:]))
 
-    def keep_from(self, turns: Sequence[Turn], tokens: Measure) -> int:
+    def keep_from(self, turns: Sequence[StoredTurn], tokens_of: Callable[[StoredTurn], int]) -> int:
         """The position before which records may go."""
         position = turns[-1].end - self.messages
         for start, excess in reversed(self.bulky):
             if start >= position - excess:
                 position -= excess
-        oldest = min(self.oldest_in_tokens(turns, tokens), len(turns) - 1)
+        oldest = min(self.oldest_in_tokens(turns, tokens_of), len(turns) - 1)
         return max(0, min(position, turns[oldest].start))
 
-    def oldest_in_tokens(self, turns: Sequence[Turn], tokens: Measure) -> int:
+    def oldest_in_tokens(
+        self, turns: Sequence[StoredTurn], tokens_of: Callable[[StoredTurn], int]
+    ) -> int:
         left, half = self.tokens, self.tokens // 2
         for at in reversed(range(len(turns))):
-            if not left or (left := left - min(tokens.size(turns[at]), half)) < 0:
+            if not left or (left := left - min(tokens_of(turns[at]), half)) < 0:
                 return at + 1
         return 0

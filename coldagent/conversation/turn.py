@@ -30,7 +30,7 @@ def _internal(default: Any) -> Any:
 
 
 @dataclass
-class Turn:
+class StoredTurn:
     """A question, any tool steps and the answer. Cached turns are shared, and never changed."""
 
     id: str
@@ -102,7 +102,7 @@ def position_in(turn_id: str) -> int | None:
         return None
 
 
-def extended(turns: list[Turn], new: Sequence[Turn]) -> list[Turn]:
+def extended(turns: list[StoredTurn], new: Sequence[StoredTurn]) -> list[StoredTurn]:
     """The turns after `new` are appended. What does not open with a question joins the last."""
     if not turns or not new or isinstance(new[0].messages[0], HumanMessage):
         return [*turns, *new]
@@ -121,7 +121,7 @@ def extended(turns: list[Turn], new: Sequence[Turn]) -> list[Turn]:
     return [*turns[:-1], whole, *new[1:]]
 
 
-def approved_part(turn: Turn) -> Turn | None:
+def approved_part(turn: StoredTurn) -> StoredTurn | None:
     """What stays of a replaced turn: its question, and the rounds in which an approved call ran."""
     steps = calls.without_open_calls(turn.messages)
     ran = [call.at for call in calls.calls_in(steps) if calls.has_approved_effect(call)]
@@ -141,7 +141,7 @@ def approved_part(turn: Turn) -> Turn | None:
     )
 
 
-def placed(turns: Iterable[Turn], position: int) -> list[Turn]:
+def placed(turns: Iterable[StoredTurn], position: int) -> list[StoredTurn]:
     """The turns as they would lie in a log from `position` on."""
     moved = []
     for turn in turns:
@@ -150,7 +150,7 @@ def placed(turns: Iterable[Turn], position: int) -> list[Turn]:
     return moved
 
 
-def index_of(id_: str, turns: Sequence[Turn]) -> int:
+def index_of(id_: str, turns: Sequence[StoredTurn]) -> int:
     """The index of a turn, or -1."""
     return next((at for at in reversed(range(len(turns))) if turns[at].id == id_), -1)
 
@@ -174,7 +174,7 @@ def without_tool_steps(messages: list[BaseMessage]) -> list[BaseMessage]:
 def as_sent(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
     """A request's messages, with those before the question made regular as stored turns are."""
     *earlier, question = messages
-    return [*(m for group in split_turns(earlier) for m in Turn("", group).sent), question]
+    return [*(m for group in split_turns(earlier) for m in StoredTurn("", group).sent), question]
 
 
 def _portable(message: BaseMessage) -> BaseMessage:

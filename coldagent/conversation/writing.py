@@ -10,14 +10,14 @@ import random
 import time
 from collections.abc import Callable
 
-from coldagent.conversation.log import Log, Tail
+from coldagent.conversation.log import Log, Snapshot
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, either
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import Write
 
-Plan = Callable[[Tail], Write | None]
-Read = Callable[[], Flow[Tail]]
+Plan = Callable[[Snapshot], Write | None]
+Read = Callable[[], Flow[Snapshot]]
 
 _REFUSALS_BEFORE_RESERVING = 2
 _POLL_SECONDS = 0.1
@@ -25,15 +25,15 @@ _RESERVATION_SECONDS = 2
 """After this long, the writer that reserved a conversation is taken to have died."""
 
 
-def change(log: Log, tail: Tail, plan: Plan, reread: Read) -> Flow[bool]:
+def change(log: Log, snapshot: Snapshot, plan: Plan, reread: Read) -> Flow[bool]:
     """Plan a write until the store takes it. False if there is nothing to write."""
     for refusals, _ in enumerate(log.attempts()):
         is_busy = refusals >= _REFUSALS_BEFORE_RESERVING and log.store.can_trim
         if refusals and not is_busy:
-            tail = yield from reread()
-        if is_busy or tail.note.reserved_by:
+            snapshot = yield from reread()
+        if is_busy or snapshot.header.reserved_by:
             applied = yield from _write_reserved(log, plan, reread)
-        elif write := plan(tail):
+        elif write := plan(snapshot):
             applied = yield from log.store.write(log.address, write)
         else:
             applied = None
@@ -46,16 +46,16 @@ def _write_reserved(log: Log, plan: Plan, reread: Read) -> Flow[bool | None]:
     """Whether the store took the write, or None if there is nothing to write."""
     token, applied = new_id(), None
     yield from _reserve(log, token)
-    tail = yield from reread()
-    tail = tail._replace(note=tail.note._replace(reserved_by=""))
+    snapshot = yield from reread()
+    snapshot = snapshot._replace(header=snapshot.header._replace(reserved_by=""))
     try:
-        write = plan(tail)
+        write = plan(snapshot)
     except RequestError:
         yield from _release(log, token)
         raise
     if write:
-        note = log.encoded_note(tail.note) if write.note is None else write.note
-        applied = yield from log.store.write(log.address, write._replace(note=note))
+        header = log.encoded_header(snapshot.header) if write.note is None else write.note
+        applied = yield from log.store.write(log.address, write._replace(note=header))
     if not applied:
         yield from _release(log, token)
     return applied
@@ -67,8 +67,8 @@ def _reserve(log: Log, token: str) -> Flow[None]:
         now = yield from log.head()
         if not now.length:  # a reservation must not bring back an erased conversation
             return
-        if now.note.reserved_by != holder:
-            holder, since = now.note.reserved_by, time.monotonic()
+        if now.header.reserved_by != holder:
+            holder, since = now.header.reserved_by, time.monotonic()
         is_free = not holder or time.monotonic() - since > _RESERVATION_SECONDS
         if is_free and (yield from _set_reservation(log, now, token)):
             return
@@ -77,10 +77,10 @@ def _reserve(log: Log, token: str) -> Flow[None]:
 
 def _release(log: Log, token: str) -> Flow[None]:
     now = yield from log.head()
-    if now.note.reserved_by == token:
+    if now.header.reserved_by == token:
         yield from _set_reservation(log, now, "")
 
 
-def _set_reservation(log: Log, now: Tail, token: str) -> Flow[bool]:
-    note = now.note._replace(reserved_by=token, retention=now.retention)
-    return log.store.write(log.address, Write(now.cursor, [], log.encoded_note(note)))
+def _set_reservation(log: Log, now: Snapshot, token: str) -> Flow[bool]:
+    header = now.header._replace(reserved_by=token, retention=now.retention)
+    return log.store.write(log.address, Write(now.cursor, [], log.encoded_header(header)))

@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from coldagent import flow
-from coldagent.conversation.profile import Profile
+from coldagent.conversation.profile import UserProfile
 from coldagent.errors import ConfigError, RequestError
 from coldagent.flow import Emitting, Flow, async_form, sync_form
 from coldagent.memory.exports import Export, ExportedConversation
 from coldagent.memory.preferences import checked_preferences
-from coldagent.memory.scope import Archive
+from coldagent.memory.scope import MemoryScope
 from coldagent.request import OMITTED, UserId, persona_text
 from coldagent.stores.contract import ANONYMOUS, SHARED, Address, unescape
 
 
 class Administration:
-    def __init__(self, archive: Archive, delegates: Mapping[str, Self]) -> None:
-        self._archive = archive
+    def __init__(self, scope: MemoryScope, delegates: Mapping[str, Self]) -> None:
+        self._scope = scope
         self._delegates = delegates
 
     @property
     def has_anonymous_data(self) -> bool:
         """Whether a call without a user id can have stored anything."""
-        return not self._archive.keys.per_user
+        return not self._scope.keys.per_user
 
     def users(self) -> Iterator[str]:
         """The id of each user who has data, here or in a delegate, as they are found."""
@@ -36,12 +36,12 @@ class Administration:
 
     def _users(self) -> Emitting[str, None]:
         seen = {ANONYMOUS, SHARED, ""}
-        for archive in self._archives():
-            yield from _users_of(archive, seen)
+        for scope in self._archives():
+            yield from _users_of(scope, seen)
 
-    def _archives(self) -> Iterator[Archive]:
+    def _archives(self) -> Iterator[MemoryScope]:
         """This agent's, and those of its delegates at any depth."""
-        yield self._archive
+        yield self._scope
         for delegate in self._delegates.values():
             yield from delegate._archives()
 
@@ -63,52 +63,52 @@ class Administration:
 
     def _restorations(self, export: Export, exact: bool) -> list[Flow[None]]:
         """Everything is checked before any of these runs."""
-        archive, user = self._archive, OMITTED if export.user_id is None else export.user_id
+        scope, user = self._scope, OMITTED if export.user_id is None else export.user_id
         if unknown := min(export.delegates.keys() - self._delegates.keys(), default=None):
             raise RequestError(f"The export has a delegate '{unknown}', and this agent has not.")
-        if not archive.store.can_trim:
+        if not scope.store.can_trim:
             raise ConfigError("restore: a custom store cannot hold all of an export.")
         # Oldest first, so that they are listed in the same order.
         writes = [
-            c.restore(archive.history(user, c.name), exact) for c in reversed(export.conversations)
+            c.restore(scope.history(user, c.name), exact) for c in reversed(export.conversations)
         ]
         if exact:
             writes.append(self._remove_others(user, {c.name for c in export.conversations}))
-        persona = archive.redactor.text(persona_text(export.system_message or "")) or None
-        preferences = archive.redactor.value(checked_preferences(export.preferences))
+        persona = scope.redactor.text(persona_text(export.system_message or "")) or None
+        preferences = scope.redactor.value(checked_preferences(export.preferences))
 
-        def filled(now: Profile) -> Profile:
+        def filled(now: UserProfile) -> UserProfile:
             if exact:
-                return Profile(persona, preferences)
-            return Profile(now.persona or persona, {**preferences, **now.preferences})
+                return UserProfile(persona, preferences)
+            return UserProfile(now.persona or persona, {**preferences, **now.preferences})
 
         if persona or preferences or exact:
-            writes.append(archive.history(user).log.change_profile(filled))
+            writes.append(scope.history(user).log.change_profile(filled))
         for name, theirs in export.delegates.items():
             writes += self._delegates[name]._restorations(theirs, exact)
         return writes
 
     def _remove_others(self, user_id: UserId, kept: set[str | None]) -> Flow[None]:
-        log = self._archive.history(user_id).log
+        log = self._scope.history(user_id).log
         for name in map(unescape, (yield from log.store.conversations(log.address))):
             if name not in kept:
                 empty = ExportedConversation(name=name, summary=None, messages=[])
-                yield from empty.restore(self._archive.history(user_id, name), exact=True)
+                yield from empty.restore(self._scope.history(user_id, name), exact=True)
 
     def _rekey(self, user_id: UserId = OMITTED, *, from_plain: bool = False) -> Flow[None]:
         """Seal all of the user's data with the first key, while their turns go on.
 
         `from_plain` also seals what is not encrypted yet, and so trusts it.
         """
-        if not any(archive.keys.encryption_key for archive in self._archives()):
+        if not any(scope.keys.encryption_key for scope in self._archives()):
             raise ConfigError("rekey: set encryption_key to the new key, followed by the old ones.")
         yield from self._reseal(user_id, from_plain)
 
     def _reseal(self, user_id: UserId, from_plain: bool) -> Flow[None]:
         """An agent without a key has nothing to seal, but its delegates may."""
-        archive = self._archive
-        if archive.keys.encryption_key:
-            log = archive.history(user_id).log.trusting(from_plain)
+        scope = self._scope
+        if scope.keys.encryption_key:
+            log = scope.history(user_id).log.trusting(from_plain)
             for name in (yield from log.store.conversations(log.address)):
                 yield from log.at(name).reseal()
             yield from log.change_profile(lambda profile: profile)
@@ -124,15 +124,15 @@ class Administration:
             name: delegate
             for name, delegate in self._delegates.items()
             if user_id not in (OMITTED, None)
-            or (user_id is OMITTED and delegate._archive.keys.per_user is None)
+            or (user_id is OMITTED and delegate._scope.keys.per_user is None)
         }
 
     restore, arestore = sync_form(_restore), async_form(_restore)
     rekey, arekey = sync_form(_rekey), async_form(_rekey)
 
 
-def _users_of(archive: Archive, seen: set[str]) -> Emitting[str, None]:
-    is_shared = archive.keys.per_user is False
+def _users_of(scope: MemoryScope, seen: set[str]) -> Emitting[str, None]:
+    is_shared = scope.keys.per_user is False
 
     def first_time(user: str) -> str | None:
         is_new = user not in seen
@@ -142,10 +142,10 @@ def _users_of(archive: Archive, seen: set[str]) -> Emitting[str, None]:
     def owner(address: Address) -> str | None:
         return first_time(address.member if is_shared else address.user)
 
-    yield from flow.mapped(archive.store.users(archive.agent), owner)
+    yield from flow.mapped(scope.store.users(scope.agent), owner)
     if is_shared:
         # Only the turns say who took part. They may not be sealed yet, before `from_plain`.
-        log = archive.history(OMITTED).log.trusting(True)
+        log = scope.history(OMITTED).log.trusting(True)
         for name in (yield from log.store.conversations(log.address)):
             for turn in (yield from log.at(name).whole()).turns:
                 if user := first_time(turn.member):

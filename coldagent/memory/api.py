@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from coldagent.conversation.header import Note
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.header import ConversationHeader
+from coldagent.conversation.turn import StoredTurn
 from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
 from coldagent.memory import transcript
@@ -15,7 +15,7 @@ from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
 from coldagent.memory.transcript import Conversation
-from coldagent.prompt.framing import Said
+from coldagent.prompt.framing import StoredMessage
 from coldagent.request import OMITTED, Id, UserId
 from coldagent.response import PendingCall
 from coldagent.stores.codec import FORMAT
@@ -30,27 +30,27 @@ class Memory(Administration):
 
     def history(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> History:
         """The conversation as a LangChain `BaseChatMessageHistory`."""
-        if not self._archive.remembers:
+        if not self._scope.remembers:
             raise ConfigError("This agent keeps no history. Give it chat_memory.")
-        return self._archive.history(user_id, conversation)
+        return self._scope.history(user_id, conversation)
 
     def _undo(
         self, user_id: UserId = OMITTED, conversation: Id | None = None
     ) -> Flow[list[BaseMessage]]:
         """Remove the latest turn and return its messages, or [] if there is none."""
-        history = self._archive.history(user_id, conversation)
-        turn = yield from history.keeper.undo(history.log)
+        history = self._scope.history(user_id, conversation)
+        turn = yield from history.policy.undo(history.log)
         return turn.messages if turn else []
 
     def _clear(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> Flow[None]:
         """Remove one conversation and its summary, here and in delegates. Preferences stay."""
-        return self._clear_for(user_id, conversation, everyone=self._archive.keys.per_user is False)
+        return self._clear_for(user_id, conversation, everyone=self._scope.keys.per_user is False)
 
     def _clear_for(self, user_id: UserId, conversation: Id | None, everyone: bool) -> Flow[None]:
         """A private conversation takes only its user's turns out of a delegate that all share."""
-        history = self._archive.history(user_id, conversation)
+        history = self._scope.history(user_id, conversation)
         log = history.log
-        own = history.keeper.remove_member(log) if log.address.member and not everyone else None
+        own = history.policy.remove_member(log) if log.address.member and not everyone else None
         return self._erase(
             user_id,
             own or log.clear(),
@@ -59,17 +59,17 @@ class Memory(Administration):
 
     def _conversations(self, user_id: UserId = OMITTED) -> Flow[list[str | None]]:
         """The user's conversations, most recent first. None is the one without a name."""
-        log = self._archive.history(user_id).log
+        log = self._scope.history(user_id).log
         return [unescape(name) for name in (yield from log.store.conversations(log.address))]
 
     def _recent(
         self, user_id: UserId = OMITTED, limit: int | None = None
     ) -> Flow[list[Conversation]]:
         """The user's conversations, newest first, each with `name`, `title` and `updated_at`."""
-        log, found = self._archive.history(user_id).log, []
+        log, found = self._scope.history(user_id).log, []
         for name in (yield from log.store.conversations(log.address, _count(limit))):
             found.append(
-                (yield from transcript.describe(self._archive.history(user_id, unescape(name))))
+                (yield from transcript.describe(self._scope.history(user_id, unescape(name))))
             )
         return found
 
@@ -86,7 +86,7 @@ class Memory(Administration):
         *,
         before: str | None = None,
         limit: int | None = None,
-    ) -> Flow[list[Turn]]:
+    ) -> Flow[list[StoredTurn]]:
         """The newest `limit` turns before the one with the id `before`, oldest first."""
         return transcript.page_of(self.history(user_id, conversation).log, before, _count(limit))
 
@@ -102,11 +102,11 @@ class Memory(Administration):
 
     def _search(
         self, query: str, user_id: UserId = OMITTED, *, limit: int = 10
-    ) -> Flow[list[Said]]:
+    ) -> Flow[list[StoredMessage]]:
         """The user's messages that best match, from all of their conversations, best first."""
         if not isinstance(query, str):
             raise RequestError(f"query must be text, not {type(query).__name__}.")
-        found = yield from self._archive.finder.search(
+        found = yield from self._scope.recall_search.search(
             self.history(user_id).log, query, _count(limit)
         )
         return list(map(copy, found))
@@ -115,7 +115,7 @@ class Memory(Administration):
         self, user_id: UserId = OMITTED, conversation: Id | None = None
     ) -> Flow[list[PendingCall]]:
         """The calls that wait for this user's approval."""
-        history = self._archive.history(user_id, conversation)
+        history = self._scope.history(user_id, conversation)
         turns = history.own_turns((yield from history.load()))
         return deepcopy([call for turn in turns for call in turn.pending])
 
@@ -124,14 +124,18 @@ class Memory(Administration):
         user, conversations = self._user(user_id), []
         member = user.log.address.member
         for name in (yield from self._conversations(user_id)):
-            tail = yield from self._archive.history(user_id, name).log.whole()
-            turns = [turn for turn in tail.turns if turn.member == member or not member]
+            snapshot = yield from self._scope.history(user_id, name).log.whole()
+            turns = [turn for turn in snapshot.turns if turn.member == member or not member]
             # In a shared conversation, the summary and the title are everyone's.
             if turns or not member:
                 conversations.append(
                     {
                         "name": name,
-                        **exported_form(turns, Note() if member else tail.note, tail.retention),
+                        **exported_form(
+                            turns,
+                            ConversationHeader() if member else snapshot.header,
+                            snapshot.retention,
+                        ),
                     }
                 )
         profile = yield from user.log.profile()
@@ -157,14 +161,14 @@ class Memory(Administration):
         if address.member:  # first, so that none of their running turns is stored meanwhile
             yield from store.forget(address)
             for name in (yield from self._conversations(user_id)):
-                yield from user.keeper.remove_member(self._archive.history(user_id, name).log)
+                yield from user.policy.remove_member(self._scope.history(user_id, name).log)
         yield from store.forget(address)
         user.log.drop_cached_user()
 
     def _user(self, user_id: UserId) -> History:
         if user_id is None:  # where users share a conversation, it would stand for all of them
             raise RequestError("The user id is None. Leave it out if you mean no one user.")
-        return self._archive.history(user_id)
+        return self._scope.history(user_id)
 
     def _erase(
         self, user_id: UserId, own: Flow[None], theirs: Callable[["Memory"], Flow[None]]

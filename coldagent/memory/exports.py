@@ -21,11 +21,11 @@ from pydantic import (
 from coldagent.config.keys import describe
 from coldagent.config.sections import TEN_YEARS
 from coldagent.conversation.calls import Call, with_calls
-from coldagent.conversation.header import Note, Summary
+from coldagent.conversation.header import ConversationHeader, Summary
 from coldagent.conversation.holds import holds_for_waiting
-from coldagent.conversation.log import Tail
+from coldagent.conversation.log import Snapshot
 from coldagent.conversation.retention import Retention
-from coldagent.conversation.turn import Status, Turn, placed, split_turns
+from coldagent.conversation.turn import Status, StoredTurn, placed, split_turns
 from coldagent.conversation.writing import change
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
@@ -42,16 +42,18 @@ from coldagent.text.redaction import Redactor
 Id = Annotated[str, Field(pattern=r"\S", max_length=256)]
 
 
-def exported_form(turns: list[Turn], note: Note, retention: Retention) -> dict[str, Any]:
+def exported_form(
+    turns: list[StoredTurn], header: ConversationHeader, retention: Retention
+) -> dict[str, Any]:
     """`messages` is the whole transcript, and `turns` says how many of them each turn has."""
     summaries = [
-        {"text": s.text, "through": s.through, "by": list(s.members)} for s in note.summaries
+        {"text": s.text, "through": s.through, "by": list(s.members)} for s in header.summaries
     ]
     return {
-        "title": note.title or None,
-        "opening": note.opening or None,
-        "origin": note.origin or None,
-        "summary": note.summary.text if note.summary else None,
+        "title": header.title or None,
+        "opening": header.default_title or None,
+        "origin": header.origin or None,
+        "summary": header.summary.text if header.summary else None,
         "summaries": summaries,
         "retention": {key: getattr(retention, key) for key in ("messages", "tokens", "ttl")},
         "messages": [message_to_dict(message) for turn in turns for message in turn.messages],
@@ -59,7 +61,7 @@ def exported_form(turns: list[Turn], note: Note, retention: Retention) -> dict[s
     }
 
 
-def _turn_form(turn: Turn) -> dict[str, Any]:
+def _turn_form(turn: StoredTurn) -> dict[str, Any]:
     rare: dict[str, Any] = {
         "by": turn.member,
         "window_from": turn.window_from,
@@ -112,8 +114,8 @@ class _Turn(_Form):
     fingerprint: str = ""
     duration: float = 0
 
-    def with_messages(self, messages: list[BaseMessage], member: str) -> Turn:
-        return Turn(
+    def with_messages(self, messages: list[BaseMessage], member: str) -> StoredTurn:
+        return StoredTurn(
             id=self.id,
             messages=messages,
             status=self.status,
@@ -173,23 +175,23 @@ class ExportedConversation(_Form):
         log = history.log
         turns = [_redacted(turn, history.redactor) for turn in self._turns(history.member)]
 
-        def plan(now: Tail) -> Write | None:
+        def plan(now: Snapshot) -> Write | None:
             exported = _with_stored_ids(turns, now.turns) if self.turns is None else turns
             kept = _unless_exported(now, exported, history.member) if exact else now
             merged = merged_turns(kept.turns, exported, was_trimmed=kept.first > 0 and not exact)
             unchanged = set(map(id, now.turns))
             changed = [at for at, turn in enumerate(merged) if id(turn) not in unchanged]
-            adds_title = self.title and not now.note.title
-            if not (changed or exact or adds_title) and (now.length or any(now.note)):
+            adds_title = self.title and not now.header.title
+            if not (changed or exact or adds_title) and (now.length or any(now.header)):
                 return None
             merged = placed(merged, now.first)
-            note, records = self._note(history, kept, exported, merged), log.encoded(merged)
+            header, records = self._header(history, kept, exported, merged), log.encoded(merged)
             return Write(
                 now.cursor,
                 records,
-                log.encoded_note(note) if merged or note.summaries or note.title else b"",
+                log.encoded_header(header) if merged or header.summaries or header.title else b"",
                 at=now.first,
-                ttl=history.keeper.keys.ttl or (note.retention and note.retention.ttl),
+                ttl=history.policy.keys.ttl or (header.retention and header.retention.ttl),
                 own=mark_of(records[merged[changed[-1]].end - now.first - 1]) if changed else b"",
                 erases=bool(now.length),  # such as the arguments of a call that waited
             )
@@ -197,12 +199,14 @@ class ExportedConversation(_Form):
         if turns or self.summary or self.title or exact:
             yield from change(log, (yield from log.whole()), plan, log.whole)
 
-    def _turns(self, member: str) -> list[Turn]:
+    def _turns(self, member: str) -> list[StoredTurn]:
         if self.turns is None:
-            turns = list[Turn]()
+            turns = list[StoredTurn]()
             for at, group in enumerate(split_turns(self.messages)):
                 turns.append(
-                    Turn(hashlib.sha256(f"{at} {_content(group)}".encode()).hexdigest()[:16], group)
+                    StoredTurn(
+                        hashlib.sha256(f"{at} {_content(group)}".encode()).hexdigest()[:16], group
+                    )
                 )
             return turns
         edges = pairwise(accumulate((turn.length for turn in self.turns), initial=0))
@@ -211,11 +215,13 @@ class ExportedConversation(_Form):
             for turn, (start, end) in zip(self.turns, edges, strict=True)
         ]
 
-    def _note(self, history: History, now: Tail, exported: list[Turn], turns: list[Turn]) -> Note:
+    def _header(
+        self, history: History, now: Snapshot, exported: list[StoredTurn], turns: list[StoredTurn]
+    ) -> ConversationHeader:
         text = history.redactor.text
         given = self.summaries or [_Summary(text=each) for each in filter(None, [self.summary])]
         summaries = merged_summaries(
-            Copy(now.turns, now.note.summaries, now.note.origin),
+            Copy(now.turns, now.header.summaries, now.header.origin),
             Copy(
                 exported,
                 [Summary(text(s.text), s.through, 0, s.by) for s in given],
@@ -230,14 +236,14 @@ class ExportedConversation(_Form):
             retention = Retention(
                 kept, max(retention.tokens, now.retention.tokens), now.retention.ttl
             )
-        return Note(
+        return ConversationHeader(
             retention=retention.counting(turns, None, now.first) if turns else retention,
             summaries=tuple(summaries),
-            revision=now.note.revision + 1,
-            title=now.note.title or text(self.title or ""),
-            opening=text(self.opening or "") or now.note.opening,
+            revision=now.header.revision + 1,
+            title=now.header.title or text(self.title or ""),
+            default_title=text(self.opening or "") or now.header.default_title,
             holds=holds_for_waiting(turns),
-            origin=now.note.origin or self.origin or "",
+            origin=now.header.origin or self.origin or "",
         )
 
 
@@ -259,7 +265,7 @@ class Export(_Form):
             raise RequestError(f"{describe(invalid, 'export')} Nothing was restored.") from None
 
 
-def _redacted(turn: Turn, redactor: Redactor) -> Turn:
+def _redacted(turn: StoredTurn, redactor: Redactor) -> StoredTurn:
     """A waiting call's arguments stay as they are, since it is to run with them."""
     request = turn.request
     if request:
@@ -278,7 +284,7 @@ def _redacted(turn: Turn, redactor: Redactor) -> Turn:
     return replace(turn, messages=messages, metadata=redactor.value(turn.metadata), request=request)
 
 
-def _with_stored_ids(turns: list[Turn], stored: list[Turn]) -> list[Turn]:
+def _with_stored_ids(turns: list[StoredTurn], stored: list[StoredTurn]) -> list[StoredTurn]:
     """The first release's exports have no ids, so only their text tells which turns are stored."""
     ids = defaultdict[str, list[str]](list)
     for turn in reversed(stored):
@@ -290,7 +296,7 @@ def _with_stored_ids(turns: list[Turn], stored: list[Turn]) -> list[Turn]:
     return matched
 
 
-def _unless_exported(now: Tail, exported: list[Turn], member: str) -> Tail:
+def _unless_exported(now: Snapshot, exported: list[StoredTurn], member: str) -> Snapshot:
     """What an exact restore keeps: other users' turns, and those that have got further."""
     theirs, turns, erases = {turn.id: turn for turn in exported}, [], False
     for turn in now.turns:
@@ -301,9 +307,9 @@ def _unless_exported(now: Tail, exported: list[Turn], member: str) -> Tail:
         elif is_further_on(turn, theirs[turn.id]):
             turns.append(turn)
     if not member:
-        return now._replace(turns=turns, note=Note(revision=now.note.revision))
-    summaries = tuple(s for s in now.note.summaries if not (erases and member in s.members))
-    return now._replace(turns=turns, note=now.note._replace(summaries=summaries))
+        return now._replace(turns=turns, header=ConversationHeader(revision=now.header.revision))
+    summaries = tuple(s for s in now.header.summaries if not (erases and member in s.members))
+    return now._replace(turns=turns, header=now.header._replace(summaries=summaries))
 
 
 def _content(messages: list[BaseMessage]) -> str:

@@ -8,14 +8,14 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
 from coldagent import notebook as display
-from coldagent.conversation.log import Log, Tail
-from coldagent.conversation.pending_write import Addition
-from coldagent.conversation.turn import Turn, new_turn_id, split_turns
+from coldagent.conversation.log import Log, Snapshot
+from coldagent.conversation.pending_write import PendingWrite
+from coldagent.conversation.turn import StoredTurn, new_turn_id, split_turns
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
-from coldagent.memory.policy import Keeper, Stored
+from coldagent.memory.policy import MemoryPolicy, Stored
 from coldagent.messages.content import sendable
-from coldagent.prompt.budget import Material
+from coldagent.prompt.budget import PromptParts
 from coldagent.request import Caller, as_messages, check_size
 from coldagent.text.redaction import Redactor
 
@@ -26,29 +26,31 @@ class History(BaseChatMessageHistory):
     """A conversation as a live `BaseChatMessageHistory`: every read and write goes to the store."""
 
     def __init__(
-        self, log: Log, keeper: Keeper, redactor: Redactor, caller: Caller, is_anonymous: bool
+        self, log: Log, policy: MemoryPolicy, redactor: Redactor, caller: Caller, is_anonymous: bool
     ) -> None:
-        self.log, self.keeper, self.redactor, self.caller = log, keeper, redactor, caller
+        self.log, self.policy, self.redactor, self.caller = log, policy, redactor, caller
         self.is_anonymous, self.member = is_anonymous, log.address.member
 
-    def load(self, before: str | None = None) -> Flow[Tail]:
-        return self.keeper.read(self.log, before)
+    def load(self, before: str | None = None) -> Flow[Snapshot]:
+        return self.policy.read(self.log, before)
 
-    def save(self, addition: Addition) -> Flow[Stored | None]:
-        return self.keeper.add(self.log, addition)
+    def save(self, pending_write: PendingWrite) -> Flow[Stored | None]:
+        return self.policy.add(self.log, pending_write)
 
     def turns_from(
         self, messages: Sequence[BaseMessage], position: int, at: datetime | None = None
-    ) -> list[Turn]:
+    ) -> list[StoredTurn]:
         turns, at = [], at or datetime.now(UTC)
         for group in split_turns(messages):
-            turns.append(Turn(new_turn_id(position), group, created_at=at, member=self.member))
+            turns.append(
+                StoredTurn(new_turn_id(position), group, created_at=at, member=self.member)
+            )
             position += len(group)
         return turns
 
-    def own_turns(self, tail: Tail) -> list[Turn]:
+    def own_turns(self, snapshot: Snapshot) -> list[StoredTurn]:
         """The caller's, which in a shared conversation are not all of them."""
-        return [turn for turn in tail.turns if turn.member == self.member]
+        return [turn for turn in snapshot.turns if turn.member == self.member]
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -89,10 +91,12 @@ class History(BaseChatMessageHistory):
         return f"<{type(self).__name__} in {self.log.store.label}>"
 
     def _repr_html_(self) -> str:
-        tail = run(self.log.whole())
-        start = self.keeper.budget.prompt(Material(turns=tail.turns)).window.start
-        older, recent = _flat(tail.turns[:start]), _flat(tail.turns[start:])
-        return display.history_html(older, recent, tail.note.summary and tail.note.summary.text)
+        snapshot = run(self.log.whole())
+        start = self.policy.budget.prompt(PromptParts(turns=snapshot.turns)).window.start
+        older, recent = _flat(snapshot.turns[:start]), _flat(snapshot.turns[start:])
+        return display.history_html(
+            older, recent, snapshot.header.summary and snapshot.header.summary.text
+        )
 
     def _messages(self) -> Flow[list[BaseMessage]]:
         return _flat((yield from self.log.whole()).turns)
@@ -111,18 +115,20 @@ class History(BaseChatMessageHistory):
             )
         for message in messages:
             check_size(message.content)
-        messages, tail = (
+        messages, snapshot = (
             [self.redactor.message(sendable(m)) for m in messages],
             (yield from self.load()),
         )
-        if turns := self.turns_from(messages, tail.cursor.end, at):
-            summary = tail.note.summary.text if tail.note.summary else ""
-            prompt = self.keeper.budget.prompt(Material(turns=tail.turns, summary=summary))
+        if turns := self.turns_from(messages, snapshot.cursor.end, at):
+            summary = snapshot.header.summary.text if snapshot.header.summary else ""
+            prompt = self.policy.budget.prompt(PromptParts(turns=snapshot.turns, summary=summary))
             # LangChain's own runnable adds each new turn through this method, one at a time.
-            addition = Addition(tail, turns, is_import=is_dated or len(turns) > 1)
-            addition, _ = yield from self.keeper.with_cut(self.log, addition, prompt.edge, {}, None)
-            yield from self.save(addition)
+            pending_write = PendingWrite(snapshot, turns, is_import=is_dated or len(turns) > 1)
+            pending_write, _ = yield from self.policy.evict_and_summarize(
+                self.log, pending_write, prompt.edge, {}, None
+            )
+            yield from self.save(pending_write)
 
 
-def _flat(turns: list[Turn]) -> list[BaseMessage]:
+def _flat(turns: list[StoredTurn]) -> list[BaseMessage]:
     return [message for turn in turns for message in turn.messages]

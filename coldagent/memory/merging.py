@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.calls import Call, all_calls, calls_in, with_calls
 from coldagent.conversation.header import Summary
-from coldagent.conversation.turn import Turn, index_of, position_in
+from coldagent.conversation.turn import StoredTurn, index_of, position_in
 
 # A call, and a turn, only ever move to the right.
 _CALL_STATES = ("waiting", "approved", "not run", "declined", "started", "failed", "done")
@@ -19,12 +19,14 @@ _STATUSES = ("interrupted", "stopped", "complete")
 class Copy(NamedTuple):
     """One copy of a conversation."""
 
-    turns: list[Turn]
+    turns: list[StoredTurn]
     summaries: Sequence[Summary]
     origin: str
 
 
-def merged_turns(stored: list[Turn], exported: list[Turn], was_trimmed: bool) -> list[Turn]:
+def merged_turns(
+    stored: list[StoredTurn], exported: list[StoredTurn], was_trimmed: bool
+) -> list[StoredTurn]:
     """The turns of both, each in its latest state. A stored turn that stays is the same object."""
     ours, theirs = ({turn.id: turn for turn in side} for side in (stored, exported))
     latest, replaced = theirs | ours, set[str]()
@@ -49,7 +51,7 @@ def merged_turns(stored: list[Turn], exported: list[Turn], was_trimmed: bool) ->
     return [latest[turn.id] for turn in _in_order(stored, exported) if turn.id in latest]
 
 
-def is_further_on(turn: Turn, other: Turn) -> bool:
+def is_further_on(turn: StoredTurn, other: StoredTurn) -> bool:
     """Whether `turn` is a later state of `other`, which has the same id."""
     if other.status == "complete":
         return False
@@ -63,7 +65,7 @@ def is_further_on(turn: Turn, other: Turn) -> bool:
     return turn.duration > other.duration
 
 
-def merged_summaries(stored: Copy, exported: Copy, turns: list[Turn]) -> list[Summary]:
+def merged_summaries(stored: Copy, exported: Copy, turns: list[StoredTurn]) -> list[Summary]:
     """Summaries for the merged turns, such that every fact is in the last one or after it."""
     ours, theirs = _summaries_in(stored, turns), _summaries_in(exported, turns)
     if not (stored.turns and exported.turns):
@@ -92,27 +94,27 @@ def _stage(call: Call) -> int:
     return _CALL_STATES.index("not run" if call.was_skipped else call.state)
 
 
-def _was_answered_in(others: list[Turn], turn: Turn) -> bool:
+def _was_answered_in(others: list[StoredTurn], turn: StoredTurn) -> bool:
     """Whether a call that it waits for is in another turn, as after an edit or a regeneration."""
     ids = {call.id for each in others for call in all_calls(each.messages, f"{each.id}.")}
     return any(call.is_open and call.id in ids for call in all_calls(turn.messages))
 
 
-def _is_overtaken(turn: Turn, others: list[Turn]) -> bool:
+def _is_overtaken(turn: StoredTurn, others: list[StoredTurn]) -> bool:
     """Whether its user went on in the other copy, where the call was then answered or dropped."""
     return any(each.member == turn.member and _time(each) > _time(turn) for each in others)
 
 
-def _no_longer_waiting(turn: Turn) -> Turn:
+def _no_longer_waiting(turn: StoredTurn) -> StoredTurn:
     """Its calls may have run, so their outcome is unknown and no one can approve them."""
     steps = with_calls(turn.messages, lambda c: c.moved_to("started") if c.is_open else c)
     return replace(turn, messages=steps, request=None, version="")
 
 
-def _in_order(stored: list[Turn], exported: list[Turn]) -> list[Turn]:
+def _in_order(stored: list[StoredTurn], exported: list[StoredTurn]) -> list[StoredTurn]:
     """Each copy keeps its order. Between two turns that both have, the others go by time."""
     places = {turn.id: at for at, turn in enumerate(stored)}
-    turns, missing, done = list[Turn](), list[Turn](), 0
+    turns, missing, done = list[StoredTurn](), list[StoredTurn](), 0
     for turn in exported:
         if (at := places.get(turn.id)) is None:
             missing.append(turn)
@@ -122,16 +124,16 @@ def _in_order(stored: list[Turn], exported: list[Turn]) -> list[Turn]:
     return [*turns, *heapq.merge(missing, stored[done:], key=_time)]
 
 
-def _time(turn: Turn) -> float:
+def _time(turn: StoredTurn) -> float:
     return turn.created_at.timestamp() if turn.created_at else 0
 
 
-def _start_of(copy: Copy, turns: list[Turn]) -> int:
+def _start_of(copy: Copy, turns: list[StoredTurn]) -> int:
     ids = {turn.id for turn in copy.turns}
     return next((turn.start for turn in turns if turn.id in ids), 0)
 
 
-def _summaries_in(copy: Copy, turns: list[Turn]) -> list[Summary]:
+def _summaries_in(copy: Copy, turns: list[StoredTurn]) -> list[Summary]:
     """Where they end among the merged turns. One of trimmed turns ends where its copy starts."""
     ends, start = {turn.id: turn.end for turn in turns}, _start_of(copy, turns)
     before = next((turn for turn in turns if turn.end == start), None)

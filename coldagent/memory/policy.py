@@ -10,22 +10,22 @@ from langchain_core.runnables import RunnableConfig
 
 from coldagent.config.sections import MemoryKeys
 from coldagent.conversation.calls import all_calls
-from coldagent.conversation.header import Note, Summary
+from coldagent.conversation.header import ConversationHeader, Summary
 from coldagent.conversation.holds import holds_after, live
-from coldagent.conversation.log import Log, Tail
-from coldagent.conversation.pending_write import Addition, Layout
+from coldagent.conversation.log import Log, Snapshot
+from coldagent.conversation.pending_write import Layout, PendingWrite
 from coldagent.conversation.retention import Retention
-from coldagent.conversation.turn import Turn, extended, index_of, placed
+from coldagent.conversation.turn import StoredTurn, extended, index_of, placed
 from coldagent.conversation.writing import change
 from coldagent.flow import Flow
 from coldagent.memory.summary import Summarizer
 from coldagent.messages.content import text_of
-from coldagent.prompt.budget import Budget, Material, Prompt, WindowEdge
+from coldagent.prompt.budget import Budget, Prompt, PromptParts, WindowEdge
 from coldagent.prompt.measures import Tokens
 from coldagent.stores.contract import EVERYTHING, Write, mark_of, unescape
 
 if TYPE_CHECKING:
-    from coldagent.recall.search import Finder
+    from coldagent.recall.search import RecallSearch
 
 MAX_SUMMARIES = 6
 OPENING_CHARACTERS = 60
@@ -36,140 +36,148 @@ _TYPICAL_MESSAGE_TOKENS = 24
 class Stored(NamedTuple):
     """What a write left in the store."""
 
-    turn: Turn
-    tail: Tail
+    turn: StoredTurn
+    snapshot: Snapshot
     """Before any trimming. If it lacks another writer's turn, a write based on it is refused."""
 
 
 @dataclass(frozen=True)
-class Keeper:
+class MemoryPolicy:
     keys: MemoryKeys
     budget: Budget
     summarizer: Summarizer | None
-    finder: "Finder | None"
+    recall_search: "RecallSearch | None"
 
-    def prompt(self, log: Log, past: Tail, material: Material) -> Flow[tuple[Material, Prompt]]:
+    def prompt(
+        self, log: Log, past: Snapshot, parts: PromptParts
+    ) -> Flow[tuple[PromptParts, Prompt]]:
         """With what the conversation's past, and recall, add to the material."""
-        budget, finder = self.budget, self.finder
-        summary = budget.summary_tokens and past.note.summary
-        material = material._replace(
+        budget, recall_search = self.budget, self.recall_search
+        summary = budget.summary_tokens and past.header.summary
+        parts = parts._replace(
             turns=past.turns,
             personal=past.profile.system_text,
             summary=summary.text if summary else "",
         )
-        if not (finder and (finder.spans_conversations or past.start > past.first)):
-            prompt = budget.prompt(material)
-            if not (finder and (prompt.window.start or prompt.window.abridged)):
-                return material, prompt
-        question, room = text_of(material.question[-1]), budget.max_tokens or budget.recall_tokens
-        found = yield from finder.recall(log, past, question, room)
-        material = material._replace(found=found, conversation=unescape(log.address.conversation))
-        return material, budget.prompt(material)
+        if not (recall_search and (recall_search.spans_conversations or past.start > past.first)):
+            prompt = budget.prompt(parts)
+            if not (recall_search and (prompt.window.start or prompt.window.abridged)):
+                return parts, prompt
+        question, room = text_of(parts.question[-1]), budget.max_tokens or budget.recall_tokens
+        found = yield from recall_search.recall(log, past, question, room)
+        parts = parts._replace(found=found, conversation=unescape(log.address.conversation))
+        return parts, budget.prompt(parts)
 
-    def read(self, log: Log, before: str | None = None) -> Flow[Tail]:
+    def read(self, log: Log, before: str | None = None) -> Flow[Snapshot]:
         """Enough for the next turn, or for one in place of the turn `before`."""
 
-        def suffices(tail: Tail) -> bool:
-            own = (hold for hold in live(tail.note.holds) if hold.member == log.address.member)
-            if any(index_of(hold.turn_id, tail.turns) < 0 for hold in own):
+        def suffices(snapshot: Snapshot) -> bool:
+            own = (
+                hold for hold in live(snapshot.header.holds) if hold.member == log.address.member
+            )
+            if any(index_of(hold.turn_id, snapshot.turns) < 0 for hold in own):
                 return False
             if not before:
-                return self._covers(tail)
-            at = index_of(before, tail.turns)
-            return at >= 0 and self._covers(tail.before(at))
+                return self._covers(snapshot)
+            at = index_of(before, snapshot.turns)
+            return at >= 0 and self._covers(snapshot.before(at))
 
-        return log.tail(self._first_read, suffices)
+        return log.snapshot(self._first_read, suffices)
 
     def missing_summaries(
-        self, past: Tail, batches: int, config: RunnableConfig
+        self, past: Snapshot, batches: int, config: RunnableConfig
     ) -> Flow[tuple[list[Summary], list[AIMessage]] | None]:
         """Summarise turns that are in neither the summary nor the window. None if there are none.
 
         An edit or an undo leaves such turns when it goes back to an earlier summary.
         """
-        if not (self.summarizer and past.note.fell_back):
+        if not (self.summarizer and past.header.fell_back):
             return None
-        summary = past.note.summary
+        summary = past.header.summary
         if not (missing := _after(summary, past.turns, self.budget.resumed_at(past.turns))):
             return None
         return (yield from self.summarizer.fold(summary, missing, config, batches))
 
-    def with_cut(
+    def evict_and_summarize(
         self,
         log: Log,
-        addition: Addition,
+        pending_write: PendingWrite,
         edge: WindowEdge,
         config: RunnableConfig,
         batches: int | None,
-    ) -> Flow[tuple[Addition, list[AIMessage]]]:
+    ) -> Flow[tuple[PendingWrite, list[AIMessage]]]:
         """Settle where the next window begins, and summarise what comes before it."""
         if not self.budget.evict_to:
-            return addition, []
-        summaries, replies = list(addition.summaries), list[AIMessage]()
-        layout = addition.laid_out(addition.basis, log.store.can_trim)
+            return pending_write, []
+        summaries, replies = list(pending_write.summaries), list[AIMessage]()
+        layout = pending_write.laid_out(pending_write.basis, log.store.can_trim)
         turns = extended(layout.unchanged, layout.written)
         start = self.budget.next_start(turns, edge)
         if self.summarizer and batches != 0:
-            stored = _cut_at(addition.basis, layout.written[0].start).summary
+            stored = _cut_at(pending_write.basis, layout.written[0].start).summary
             old = summaries[-1] if summaries else stored
             evicted = _after(old, turns, start)
             new, replies = yield from self.summarizer.fold(old, evicted, config, batches)
             summaries += new
-        last = replace(addition.turns[-1], window_from=turns[start].id)
-        return replace(addition, turns=[*addition.turns[:-1], last], summaries=summaries), replies
+        last = replace(pending_write.turns[-1], window_from=turns[start].id)
+        return replace(
+            pending_write, turns=[*pending_write.turns[:-1], last], summaries=summaries
+        ), replies
 
-    def add(self, log: Log, addition: Addition) -> Flow[Stored | None]:
+    def add(self, log: Log, pending_write: PendingWrite) -> Flow[Stored | None]:
         """None if the conversation was erased meanwhile."""
-        basis, stored = addition.basis, None
-        oldest = next(filter(None, (*addition.replaces, addition.continues)), None)
+        basis, stored = pending_write.basis, None
+        oldest = next(filter(None, (*pending_write.replaces, pending_write.continues)), None)
 
-        def reaches_oldest(tail: Tail) -> bool:
-            at = index_of(oldest.id, tail.turns) if oldest else -1
-            return at > 0 and self._covers(tail.before(at) if addition.replaces else tail)
+        def reaches_oldest(snapshot: Snapshot) -> bool:
+            at = index_of(oldest.id, snapshot.turns) if oldest else -1
+            return at > 0 and self._covers(
+                snapshot.before(at) if pending_write.replaces else snapshot
+            )
 
-        def reread() -> Flow[Tail]:
+        def reread() -> Flow[Snapshot]:
             if not oldest:
                 return self.read(log)
             # Later turns are written again, so their metadata must not come from the cache.
             return log.fresh(self._first_read, reaches_oldest)
 
-        def plan(now: Tail) -> Write | None:
+        def plan(now: Snapshot) -> Write | None:
             nonlocal stored
             if now.cursor.was_erased_since(basis.cursor):
                 return None
-            write, stored = self._adding(log, addition, now)
+            write, stored = self._adding(log, pending_write, now)
             return write
 
         is_last = not oldest or index_of(oldest.id, basis.turns) == len(basis.turns) - 1
         now = basis if is_last else (yield from reread())
         return stored if (yield from change(log, now, plan, reread)) else None
 
-    def undo(self, log: Log) -> Flow[Turn | None]:
-        def read() -> Flow[Tail]:
-            return log.fresh(_SPARE_RECORDS, lambda tail: bool(tail.turns))
+    def undo(self, log: Log) -> Flow[StoredTurn | None]:
+        def read() -> Flow[Snapshot]:
+            return log.fresh(_SPARE_RECORDS, lambda snapshot: bool(snapshot.turns))
 
-        def plan(now: Tail) -> Write | None:
+        def plan(now: Snapshot) -> Write | None:
             # If it is gone, an attempt whose reply was lost, or another caller, removed it.
-            at = index_of(tail.turns[-1].id, now.turns)
+            at = index_of(snapshot.turns[-1].id, now.turns)
             return self._removing(log, now, now.turns[at : at + 1]) if at >= 0 else None
 
-        def reread() -> Flow[Tail]:
-            return log.fresh(_SPARE_RECORDS, lambda now: now.start <= tail.turns[-1].start)
+        def reread() -> Flow[Snapshot]:
+            return log.fresh(_SPARE_RECORDS, lambda now: now.start <= snapshot.turns[-1].start)
 
-        if (tail := (yield from read())).turns:
-            yield from change(log, tail, plan, reread)
-        return tail.turns[-1] if tail.turns else None
+        if (snapshot := (yield from read())).turns:
+            yield from change(log, snapshot, plan, reread)
+        return snapshot.turns[-1] if snapshot.turns else None
 
     def remove_member(self, log: Log) -> Flow[None]:
         """Remove one user's part of a shared conversation."""
 
-        def plan(now: Tail) -> Write | None:
+        def plan(now: Snapshot) -> Write | None:
             theirs = [turn for turn in now.turns if turn.member == member]
-            others = tuple(each for each in now.note.summaries if member not in each.members)
-            if not theirs and others == now.note.summaries:
+            others = tuple(each for each in now.header.summaries if member not in each.members)
+            if not theirs and others == now.header.summaries:
                 return None
             return self._removing(
-                log, now._replace(note=now.note._replace(summaries=others)), theirs
+                log, now._replace(header=now.header._replace(summaries=others)), theirs
             )
 
         member = log.address.member
@@ -180,70 +188,81 @@ class Keeper:
         records = (self.budget.max_tokens or 0) // _TYPICAL_MESSAGE_TOKENS or self.budget.limit
         return records + _SPARE_RECORDS
 
-    def _covers(self, tail: Tail) -> bool:
+    def _covers(self, snapshot: Snapshot) -> bool:
         """Whether it holds the window, what awaits the summary, and what retention measures."""
-        turns, summaries = tail.turns, tail.note.summaries
+        turns, summaries = snapshot.turns, snapshot.header.summaries
         if not self.budget.is_filled_by(turns):
             return False
         if self.summarizer and not (summaries and index_of(summaries[-1].through, turns) >= 0):
             return False
-        retention = tail.retention.stated_by(self.keys, tail.length)
-        return retention.oldest_in_tokens(turns, Tokens(self.budget.counter)) > 0
+        retention = snapshot.retention.stated_by(self.keys, snapshot.length)
+        return retention.oldest_in_tokens(turns, Tokens(self.budget.counter).size) > 0
 
-    def _adding(self, log: Log, addition: Addition, now: Tail) -> tuple[Write, Stored]:
-        layout = addition.laid_out(now, log.store.can_trim)
+    def _adding(self, log: Log, pending_write: PendingWrite, now: Snapshot) -> tuple[Write, Stored]:
+        layout = pending_write.laid_out(now, log.store.can_trim)
         turns, start = extended(layout.unchanged, layout.written), layout.written[0].start
-        note, keep_from = _cut_at(now, start, layout.moves_turns), 0
-        note = _with_summaries(note, addition, now, turns)
+        header, keep_from = _cut_at(now, start, layout.moves_turns), 0
+        header = _with_summaries(header, pending_write, now, turns)
         if log.store.can_trim:
-            note, keep_from = self._retained(note, addition, layout, now, turns)
+            header, keep_from = self._retained(header, pending_write, layout, now, turns)
         if self.summarizer:
-            summaries, keep_from = _fallbacks(note.summaries, keep_from)
-            note = note._replace(summaries=summaries if log.store.can_trim else summaries[-1:])
+            summaries, keep_from = _fallbacks(header.summaries, keep_from)
+            header = header._replace(summaries=summaries if log.store.can_trim else summaries[-1:])
         if log.store.can_trim:
-            note = note._replace(opening=self._default_title(note, turns, keep_from))
+            header = header._replace(default_title=self._default_title(header, turns, keep_from))
         records, at = log.encoded(layout.written, layout.skip), start + layout.skip
         # Another writer's turn must not land within this one, or under this summary.
         is_alone = layout.written[0].messages[0].type != "human" or start < now.cursor.end
-        is_alone |= bool(note.summary and note.summary.end > now.cursor.end)
+        is_alone |= bool(header.summary and header.summary.end > now.cursor.end)
         write = Write(
             seen=now.cursor,
             records=records,
-            note=None if note == now.note else log.encoded_note(note),
+            note=None if header == now.header else log.encoded_header(header),
             keep_from=keep_from,
             at=at if is_alone else None,
             ttl=self.keys.ttl or now.retention.ttl,
             own=mark_of(records[layout.turn.end - at - 1]),
-            erases=bool(addition.replaces) or any(map(_has_real_arguments, layout.removed)),
+            erases=bool(pending_write.replaces) or any(map(_has_real_arguments, layout.removed)),
         )
         cursor = now.cursor._replace(
             end=at + len(records),
             newest=mark_of(records[-1]),
             note=now.cursor.note if write.note is None else mark_of(write.note),
         )
-        return write, Stored(layout.turn, Tail(turns, note, now.profile, cursor, now.first))
+        return write, Stored(layout.turn, Snapshot(turns, header, now.profile, cursor, now.first))
 
     def _retained(
-        self, note: Note, addition: Addition, layout: Layout, now: Tail, turns: list[Turn]
-    ) -> tuple[Note, int]:
+        self,
+        header: ConversationHeader,
+        pending_write: PendingWrite,
+        layout: Layout,
+        now: Snapshot,
+        turns: list[StoredTurn],
+    ) -> tuple[ConversationHeader, int]:
         """The note with its retention and holds, and the position to keep from."""
         retention = now.retention.stated_by(self.keys, now.length)
         retention = self._counting(retention, turns[-len(layout.written) :], now)
-        keep_from = retention.keep_from(turns, Tokens(self.budget.counter)) if addition.trims else 0
-        if addition.is_import and keep_from > now.first and not self.keys.keep_messages:
+        keep_from = (
+            retention.keep_from(turns, Tokens(self.budget.counter).size)
+            if pending_write.trims
+            else 0
+        )
+        if pending_write.is_import and keep_from > now.first and not self.keys.keep_messages:
             retention, keep_from = retention._replace(messages=EVERYTHING), 0
-        holds = holds_after(now, layout, addition.will_replace, self.keys.per_user is False)
+        holds = holds_after(now, layout, pending_write.will_replace, self.keys.per_user is False)
         keep_from = min([keep_from, *(hold.keep_from for hold in holds)])
-        origin = note.origin if now.cursor.end else turns[0].id
-        return note._replace(retention=retention, holds=holds, origin=origin), keep_from
+        origin = header.origin if now.cursor.end else turns[0].id
+        return header._replace(retention=retention, holds=holds, origin=origin), keep_from
 
-    def _default_title(self, note: Note, turns: list[Turn], keep_from: int) -> str:
+    def _default_title(
+        self, header: ConversationHeader, turns: list[StoredTurn], keep_from: int
+    ) -> str:
         """It must not outlast its turn, nor its author's `forget` in a shared conversation."""
-        if keep_from or note.title or self.keys.per_user is False:
+        if keep_from or header.title or self.keys.per_user is False:
             return ""
-        return note.opening or ("" if turns[0].start else opening_of(turns))
+        return header.default_title or ("" if turns[0].start else default_title_of(turns))
 
-    def _removing(self, log: Log, now: Tail, gone: list[Turn]) -> Write:
+    def _removing(self, log: Log, now: Snapshot, gone: list[StoredTurn]) -> Write:
         at = gone[0].start if gone else now.cursor.end
         later = now.turns[index_of(gone[0].id, now.turns) :] if gone else []
         ids = {turn.id for turn in gone}
@@ -252,66 +271,68 @@ class Keeper:
         retention = self._counting(now.retention._replace(bulky=bulky), kept, now)
         holds = tuple(
             hold._replace(keep_from=min(hold.keep_from, at))
-            for hold in now.note.holds
+            for hold in now.header.holds
             if hold.turn_id not in ids
         )
-        note = _cut_at(now, at, moves_turns=bool(kept))._replace(retention=retention, holds=holds)
-        is_empty = at == now.first and not (kept or note.summaries or note.title)
+        header = _cut_at(now, at, moves_turns=bool(kept))._replace(retention=retention, holds=holds)
+        is_empty = at == now.first and not (kept or header.summaries or header.title)
         return Write(
             now.cursor,
             log.encoded(kept),
-            b"" if is_empty else log.encoded_note(note),
+            b"" if is_empty else log.encoded_header(header),
             at=at,
             erases=True,
         )
 
-    def _counting(self, retention: Retention, new: list[Turn], now: Tail) -> Retention:
+    def _counting(self, retention: Retention, new: list[StoredTurn], now: Snapshot) -> Retention:
         window = None if self.budget.max_tokens else self.budget.limit
         return retention.counting(new, window, now.first) if new else retention
 
 
-def opening_of(turns: Sequence[Turn]) -> str:
+def default_title_of(turns: Sequence[StoredTurn]) -> str:
     """The start of the first question."""
     texts = (text_of(m) for turn in turns for m in turn.messages if m.type == "human")
     text = " ".join(next(filter(str.strip, texts), "").lstrip()[: 4 * OPENING_CHARACTERS].split())
     return text[:OPENING_CHARACTERS]
 
 
-def _after(summary: Summary | None, turns: list[Turn], end: int) -> list[Turn]:
+def _after(summary: Summary | None, turns: list[StoredTurn], end: int) -> list[StoredTurn]:
     """Those of `turns[:end]` that the summary does not cover."""
     return turns[index_of(summary.through, turns) + 1 if summary else 0 : end]
 
 
-def _with_summaries(note: Note, addition: Addition, now: Tail, turns: list[Turn]) -> Note:
+def _with_summaries(
+    header: ConversationHeader, pending_write: PendingWrite, now: Snapshot, turns: list[StoredTurn]
+) -> ConversationHeader:
     """New summaries are dropped if another writer has changed what they were made from."""
-    then = addition.basis.note
-    if not addition.summaries or (now.note.summary, now.note.revision) != (
+    then = pending_write.basis.header
+    if not pending_write.summaries or (now.header.summary, now.header.revision) != (
         then.summary,
         then.revision,
     ):
-        return note
-    last = addition.summaries[-1]
+        return header
+    last = pending_write.summaries[-1]
     index = index_of(last.through, turns)
     if index < 0 or turns[index].end != last.end:
-        return note
-    return note._replace(summaries=(*note.summaries, *addition.summaries), fell_back=False)
+        return header
+    return header._replace(summaries=(*header.summaries, *pending_write.summaries), fell_back=False)
 
 
-def _has_real_arguments(turn: Turn) -> bool:
+def _has_real_arguments(turn: StoredTurn) -> bool:
     if turn.status == "complete":
         return False
     return any(call.is_open and call.fingerprint for call in all_calls(turn.messages))
 
 
-def _cut_at(tail: Tail, position: int, moves_turns: bool = False) -> Note:
+def _cut_at(snapshot: Snapshot, position: int, moves_turns: bool = False) -> ConversationHeader:
     """The note once the log is cut there."""
-    note = tail.note
-    if position >= tail.cursor.end and not note.has_old_key:
-        return note
-    before = [turn for turn in tail.turns if turn.start < position]
-    return note.before(position)._replace(
-        revision=note.revision + moves_turns,
-        opening=note.opening if tail.start or opening_of(before) else "",
+    header = snapshot.header
+    if position >= snapshot.cursor.end and not header.has_old_key:
+        return header
+    before = [turn for turn in snapshot.turns if turn.start < position]
+    return header.before(position)._replace(
+        revision=header.revision + moves_turns,
+        default_title=header.default_title if snapshot.start or default_title_of(before) else "",
         has_old_key=False,
     )
 

@@ -13,7 +13,7 @@ from coldagent.config.sections import MemoryKeys, RecallKeys
 from coldagent.conversation.log import Log
 from coldagent.errors import RequestError
 from coldagent.memory.history import History
-from coldagent.memory.policy import Keeper
+from coldagent.memory.policy import MemoryPolicy
 from coldagent.memory.summary import Summarizer
 from coldagent.prompt.budget import Budget
 from coldagent.prompt.tokens import TokenCounter
@@ -24,13 +24,13 @@ from coldagent.stores.registry import open_store, release_store
 from coldagent.text.redaction import Redactor
 
 if TYPE_CHECKING:
-    from coldagent.recall.search import Finder
+    from coldagent.recall.search import RecallSearch
 
 _UNLIMITED = {"ttl": "never", "keep_messages": "all"}
 _SWITCHES = ("summarize", "recall", "redact", "encryption_key")
 
 
-class Archive:
+class MemoryScope:
     def __init__(
         self,
         keys: MemoryKeys | None,
@@ -47,7 +47,7 @@ class Archive:
         self._budgets: dict[str, Budget] = {}
         self._codec = Codec(keys.encryption_key)
         self.redactor = Redactor.of(keys.redact)
-        self._keeper = self.keeper_for(model_name, summary_model)
+        self._policy = self.policy_for(model_name, summary_model)
         self.store = open_store(keys, context, holder=self)
         self._history: type[History] = History
         if self.store.is_redis:
@@ -56,22 +56,24 @@ class Archive:
             self._history = RedisHistory
 
     @cached_property
-    def finder(self) -> "Finder":
-        from coldagent.recall.search import Finder  # which needs numpy
+    def recall_search(self) -> "RecallSearch":
+        from coldagent.recall.search import RecallSearch  # which needs numpy
 
-        return Finder(self.keys.recall or RecallKeys())
+        return RecallSearch(self.keys.recall or RecallKeys())
 
-    def keeper_for(self, model_name: str, summary_model: Runnable[Any, AIMessage] | None) -> Keeper:
+    def policy_for(
+        self, model_name: str, summary_model: Runnable[Any, AIMessage] | None
+    ) -> MemoryPolicy:
         """One that counts that model's tokens."""
         keys = self.keys
         if not (budget := self._budgets.get(model_name)):
             counter = TokenCounter(model_name, self._counter)
             budget = self._budgets[model_name] = Budget.of(keys, counter)
         summarizer = Summarizer(summary_model, budget, self.redactor) if keys.summarize else None
-        return Keeper(keys, budget, summarizer, self.finder if keys.recall else None)
+        return MemoryPolicy(keys, budget, summarizer, self.recall_search if keys.recall else None)
 
     def history(
-        self, user_id: UserId, conversation: object = None, keeper: Keeper | None = None
+        self, user_id: UserId, conversation: object = None, policy: MemoryPolicy | None = None
     ) -> History:
         per_user = self.keys.per_user
         if user_id is OMITTED and per_user:
@@ -89,7 +91,7 @@ class Archive:
         else:
             address = Address(self.agent, user or ANONYMOUS, name)
         log = Log(self.store, self._codec, address)
-        return self._history(log, keeper or self._keeper, self.redactor, caller, user_id is OMITTED)
+        return self._history(log, policy or self._policy, self.redactor, caller, user_id is OMITTED)
 
     def close(self) -> None:
         release_store(self.store, holder=self)

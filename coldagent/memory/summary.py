@@ -13,12 +13,12 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from coldagent.conversation.header import Summary
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn
 from coldagent.flow import Flow, either
 from coldagent.messages.content import ran_out_of_tokens, refusal_in, text_of
 from coldagent.messages.thinking import answer_in
 from coldagent.prompt.budget import Budget
-from coldagent.prompt.framing import earlier_note, summary_note
+from coldagent.prompt.framing import framed_history, framed_summary
 from coldagent.text.redaction import Redactor
 from coldagent.text.words import folded, searchable
 
@@ -60,7 +60,7 @@ class Summarizer:
     def fold(
         self,
         summary: Summary | None,
-        turns: Sequence[Turn],
+        turns: Sequence[StoredTurn],
         config: RunnableConfig,
         batches: int | None,
     ) -> Flow[tuple[list[Summary], list[AIMessage]]]:
@@ -126,7 +126,7 @@ class _Calls:
         length = int(_ASKED_SHARE * tokens * len(sample) / (self.budget.counter.text(sample) or 1))
         prompt = [
             SystemMessage(_INSTRUCTION.format(length=length)),
-            HumanMessage(summary_note(notes) + earlier_note(new or "\n")),
+            HumanMessage(framed_summary(notes) + framed_history(new or "\n")),
         ]
         try:
             reply = yield from either(self.model.invoke, self.model.ainvoke, prompt, self.config)

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from coldagent.conversation.log import Log, Tail
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.log import Log, Snapshot
+from coldagent.conversation.turn import StoredTurn
 from coldagent.conversation.writing import change
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
-from coldagent.memory.policy import opening_of
+from coldagent.memory.policy import default_title_of
 from coldagent.messages.content import well_formed
 from coldagent.request import checked_metadata, id_text
 from coldagent.stores.contract import EVERYTHING, Write
@@ -30,7 +30,7 @@ class Conversation:
     """When its latest turn began."""
 
 
-def page_of(log: Log, before: str | None, limit: int) -> Flow[list[Turn]]:
+def page_of(log: Log, before: str | None, limit: int) -> Flow[list[StoredTurn]]:
     attempts = log.attempts()
     while True:
         next(attempts)
@@ -48,15 +48,15 @@ def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
     for _ in log.attempts():
         # The note is read first: any edit or cut after that changes it, and refuses this write.
         now, start = (yield from log.head()), (yield from _found(log, turn_id))
-        turns = (yield from log.fresh(1, lambda tail: True, start + 1)).turns
+        turns = (yield from log.fresh(1, lambda snapshot: True, start + 1)).turns
         if turns and turns[0].id == turn_id:
             merged: dict[str, Any] = {**turns[0].metadata, **changes}
             metadata = checked_metadata({k: v for k, v in merged.items() if v is not None})
             (record,) = log.encoded([replace(turns[0], metadata=metadata)])
-            note = log.encoded_note(now.note._replace(retention=now.retention))
+            header = log.encoded_header(now.header._replace(retention=now.retention))
             if (
                 yield from log.store.write(
-                    log.address, Write(now.cursor, [], note, edits={start: record}, erases=True)
+                    log.address, Write(now.cursor, [], header, edits={start: record}, erases=True)
                 )
             ):
                 return
@@ -67,12 +67,12 @@ def set_title(history: History, title: object) -> Flow[None]:
         raise RequestError(f"A title must be text of at most {MAX_TITLE_CHARACTERS} characters.")
     log, text = history.log, history.redactor.text(well_formed(title).strip())
 
-    def plan(now: Tail) -> Write:
-        note = now.note._replace(title=text, opening="", retention=now.retention)
-        is_empty = not (text or now.length or note.summaries)
-        ttl = None if now.length else history.keeper.keys.ttl
+    def plan(now: Snapshot) -> Write:
+        header = now.header._replace(title=text, default_title="", retention=now.retention)
+        is_empty = not (text or now.length or header.summaries)
+        ttl = None if now.length else history.policy.keys.ttl
         return Write(
-            now.cursor, [], b"" if is_empty else log.encoded_note(note), ttl=ttl, erases=True
+            now.cursor, [], b"" if is_empty else log.encoded_header(header), ttl=ttl, erases=True
         )
 
     yield from change(log, (yield from log.head()), plan, log.head)
@@ -80,11 +80,11 @@ def set_title(history: History, title: object) -> Flow[None]:
 
 def describe(history: History) -> Flow[Conversation]:
     log = history.log
-    tail = yield from log.fresh(2, lambda tail: bool(tail.turns))
-    if not (title := tail.note.title or tail.note.opening):
-        oldest = yield from log.fresh(_SHORT_TURN, lambda _: True, tail.first + _SHORT_TURN)
-        title = opening_of(oldest.turns)
-    updated_at = tail.turns[-1].created_at if tail.turns else None
+    snapshot = yield from log.fresh(2, lambda snapshot: bool(snapshot.turns))
+    if not (title := snapshot.header.title or snapshot.header.default_title):
+        oldest = yield from log.fresh(_SHORT_TURN, lambda _: True, snapshot.first + _SHORT_TURN)
+        title = default_title_of(oldest.turns)
+    updated_at = snapshot.turns[-1].created_at if snapshot.turns else None
     return Conversation(history.caller.conversation, title, updated_at)
 
 

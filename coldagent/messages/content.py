@@ -1,5 +1,6 @@
 """Reading and rewriting LangChain messages."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -48,6 +49,10 @@ def repaired(value: Any) -> Any:
     if isinstance(value, dict):
         return {repaired(key): repaired(item) for key, item in value.items()}
     return [repaired(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def as_json(value: object) -> str:
+    return well_formed(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def sendable(message: M) -> M:

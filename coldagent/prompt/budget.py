@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from langchain_core.messages import BaseMessage, SystemMessage, trim_messages
 
 from coldagent.config.sections import DEFAULT_MAX_TOKENS
-from coldagent.conversation.turn import Turn, index_of, without_tool_steps
+from coldagent.conversation.turn import StoredTurn, index_of, without_tool_steps
 from coldagent.errors import ConfigError, MessageTooLargeError
 from coldagent.messages.content import (
     CUT_MARK,
@@ -25,7 +25,7 @@ from coldagent.messages.content import (
     without_media,
     without_signed_reasoning,
 )
-from coldagent.prompt import framing as quotes
+from coldagent.prompt import framing
 from coldagent.prompt.measures import Measure, Messages, Tokens, blanked, shortened
 from coldagent.prompt.packing import packed
 
@@ -42,11 +42,11 @@ _MARK_TOKENS = 16
 _LEAST_WORTH_SENDING = 32
 
 
-class Material(NamedTuple):
+class PromptParts(NamedTuple):
     """Everything that a prompt could hold."""
 
     question: Sequence[BaseMessage] = ()
-    turns: Sequence[Turn] = ()
+    turns: Sequence[StoredTurn] = ()
     persona: str = ""
     personal: str = ""
     """The user's own persona and preferences."""
@@ -54,12 +54,12 @@ class Material(NamedTuple):
     schemas: Sequence[Any] = ()
     instruction: str = ""
     passages: Sequence[Document] = ()
-    found: Sequence[quotes.Said] = ()
+    found: Sequence[framing.StoredMessage] = ()
     """Earlier messages that bear on the question, best first."""
     conversation: str | None = None
     steps: Sequence[BaseMessage] = ()
 
-    def without_media(self) -> Material:
+    def without_media(self) -> PromptParts:
         """With no picture or file but the question's own."""
         turns = [replace(t, messages=list(map(without_media, t.sent))) for t in self.turns]
         steps = [without_media(without_signed_reasoning(step)) for step in self.steps]
@@ -91,7 +91,9 @@ class Window(NamedTuple):
     size: int
     abridged: frozenset[int]
 
-    def lacking(self, turns: Sequence[Turn], name: str | None) -> Callable[[quotes.Said], bool]:
+    def lacking(
+        self, turns: Sequence[StoredTurn], name: str | None
+    ) -> Callable[[framing.StoredMessage], bool]:
         """Whether a message is worth recalling. Those after `turns` are being replaced."""
         start = turns[self.start - 1].end if self.start else turns[0].start if turns else 0
         abridged = {turns[at].id for at in self.abridged}
@@ -137,71 +139,71 @@ class Budget:
     def max_tokens(self) -> int | None:
         return self.measure.of_tokens(self.limit) or None
 
-    def prompt(self, material: Material) -> Prompt:
-        measure, summary = self.measure, quotes.summary_note(material.summary)
-        asked = measure.cost(material.question) + measure.of_text(material.instruction)
-        system, room = self._system(material, self.limit - asked)
+    def prompt(self, parts: PromptParts) -> Prompt:
+        measure, summary = self.measure, framing.framed_summary(parts.summary)
+        asked = measure.cost(parts.question) + measure.of_text(parts.instruction)
+        system, room = self._system(parts, self.limit - asked)
         reserved = measure.of_text(summary) + measure.of_tokens(self.recall_tokens)
         next_room = room + asked - reserved - min(asked, self.limit // 16)
-        sources = self._passages(material.passages, room // 2)
-        notes = quotes.passages_note(source.page_content for source in sources)
+        sources = self._passages(parts.passages, room // 2)
+        notes = framing.framed_passages(source.page_content for source in sources)
         room -= measure.of_text(notes)
-        steps = self._steps(material.steps, room)
+        steps = self._steps(parts.steps, room)
         # The steps come first, then the summary, recalled turns and the history.
         spare = room - measure.cost(steps)
         summary = summary if measure.of_text(summary) <= spare else ""
         room, spare = room - measure.of_text(summary), spare - measure.of_text(summary)
-        recalled = self._recalled(material, room, next_room)
+        recalled = self._recalled(parts, room, next_room)
         if (quoted := measure.of_text(recalled)) > spare:
-            quoted = measure.of_text(recalled := self._recalled(material, spare, next_room))
+            quoted = measure.of_text(recalled := self._recalled(parts, spare, next_room))
         held = measure.of_tokens(self.recall_tokens if self.evict_to else 0)
-        held = max(quoted, min(held, spare - self._latest(material, spare)))
-        window = self._window(material.turns, spare - held, next_room)
-        notes = material.instruction + notes + recalled
-        talk = [*window.messages, *material.question]
+        held = max(quoted, min(held, spare - self._latest(parts, spare)))
+        window = self._window(parts.turns, spare - held, next_room)
+        notes = parts.instruction + notes + recalled
+        talk = [*window.messages, *parts.question]
         if talk:
             talk[-1] = with_preface(talk[-1], notes)
             talk[0] = with_preface(talk[0], summary)
         messages = system + talk + steps
         stable = len(messages) - (len(steps) + 1 if notes else 0)
-        oldest = material.turns[window.start].id if window.start < len(material.turns) else None
+        oldest = parts.turns[window.start].id if window.start < len(parts.turns) else None
         return Prompt(messages, stable, sources, window, WindowEdge(oldest, next_room))
 
-    def smaller(self, material: Material, refused: Prompt) -> Iterator[Prompt]:
+    def smaller(self, parts: PromptParts, refused: Prompt) -> Iterator[Prompt]:
         """Ever less of a prompt that the provider refused, each with half of what could go."""
-        steps = [without_signed_reasoning(step) for step in material.steps]
-        turns = material.turns[refused.window.start :]
-        material = material._replace(turns=turns, steps=steps, found=())
-        this_turn = material._replace(turns=(), summary="")
+        steps = [without_signed_reasoning(step) for step in parts.steps]
+        turns = parts.turns[refused.window.start :]
+        parts = parts._replace(turns=turns, steps=steps, found=())
+        this_turn = parts._replace(turns=(), summary="")
         least = this_turn._replace(passages=()).without_media()
         results = _cuttable(steps)
-        blank = this_turn._replace(passages=(), steps=blanked(material.steps, results))
+        blank = this_turn._replace(passages=(), steps=blanked(parts.steps, results))
         floor = self._size(blank) + _MARK_TOKENS * (2 + len(results))
-        whole_turn, spare = self._size(this_turn), self.tokens(material, refused) - floor
+        whole_turn, spare = self._size(this_turn), self.tokens(parts, refused) - floor
         while (spare := spare // 2) >= _LEAST_WORTH_SENDING and floor + spare > whole_turn:
-            yield self._within(floor + spare, material)
+            yield self._within(floor + spare, parts)
         yield self.prompt(this_turn)
         spare = whole_turn - floor
         while (spare := spare // 2) >= _LEAST_WORTH_SENDING:
             yield self._within(floor + spare, this_turn)
-        if results or material.passages:
+        if results or parts.passages:
             yield self._within(floor, least)
 
-    def _size(self, material: Material) -> int:
-        return self.tokens(material, self.prompt(material))
+    def _size(self, parts: PromptParts) -> int:
+        return self.tokens(parts, self.prompt(parts))
 
-    def _within(self, tokens: int, material: Material) -> Prompt:
-        return Budget(Tokens(self.counter), tokens, self.counter).prompt(material)
+    def _within(self, tokens: int, parts: PromptParts) -> Prompt:
+        return Budget(Tokens(self.counter), tokens, self.counter).prompt(parts)
 
-    def tokens(self, material: Material, prompt: Prompt) -> int:
+    def tokens(self, parts: PromptParts, prompt: Prompt) -> int:
         tokens = Tokens(self.counter)
-        return tokens.of_schemas(material.schemas) + tokens.cost(prompt.messages)
+        return tokens.of_schemas(parts.schemas) + tokens.cost(prompt.messages)
 
-    def is_filled_by(self, turns: Sequence[Turn]) -> bool:
+    def is_filled_by(self, turns: Sequence[StoredTurn]) -> bool:
         """Whether no older turn could get into a window."""
         return self._newest(turns, self.limit, 0)[1].sizes[-1] >= self.limit
 
-    def next_start(self, turns: Sequence[Turn], edge: WindowEdge) -> int:
+    def next_start(self, turns: Sequence[StoredTurn], edge: WindowEdge) -> int:
         """With `evict_to`: where the next window begins, now that `turns` end with a new one."""
         if self.summary_tokens:
             start = self.resumed_at(turns[:-1])
@@ -210,14 +212,14 @@ class Budget:
         window = self._select(turns, edge.next_room, start, self._cut_size(edge.next_room))
         return min(window.start, len(turns) - 1)
 
-    def summary_batches(self, turns: Sequence[Turn]) -> Iterator[list[str]]:
+    def summary_batches(self, turns: Sequence[StoredTurn]) -> Iterator[list[str]]:
         """Quotes of the turns, in groups that one call to the summary's model can read."""
         room = max(1000, (self.max_tokens or DEFAULT_MAX_TOKENS) * 3 // 4)
         batch, size = list[str](), 0
         for turn in turns:
-            if (tokens := self.counter.text(quote := quotes.quote(turn))) > room:
-                lines = quotes.lines_of(without_tool_steps(turn.messages))
-                quote = quotes.as_quote(self.counter.cut_evenly(lines, room))
+            if (tokens := self.counter.text(quote := framing.quote(turn))) > room:
+                lines = framing.lines_of(without_tool_steps(turn.messages))
+                quote = framing.as_quote(self.counter.cut_evenly(lines, room))
                 tokens = self.counter.text(quote)
             if batch and size + tokens > room:
                 yield batch
@@ -227,10 +229,10 @@ class Budget:
         if batch:
             yield batch
 
-    def _system(self, material: Material, room: int) -> tuple[list[BaseMessage], int]:
+    def _system(self, parts: PromptParts, room: int) -> tuple[list[BaseMessage], int]:
         """The system message, if any, and the room left. Only the user's part is ever cut."""
-        measure, persona, personal = self.measure, material.persona, material.personal
-        room -= measure.of_schemas(material.schemas)
+        measure, persona, personal = self.measure, parts.persona, parts.personal
+        room -= measure.of_schemas(parts.schemas)
         if personal and self.max_tokens:
             spare = room - measure.cost([SystemMessage(persona)]) - 2
             personal = self.counter.cut(personal, max(spare // 2, spare - self.limit // 4))
@@ -260,7 +262,7 @@ class Budget:
         kept, left = [], room
         for document in documents:
             if (
-                cost := self.measure.of_text(quotes.passages_note([document.page_content]))
+                cost := self.measure.of_text(framing.framed_passages([document.page_content]))
             ) <= left:
                 kept.append(document)
                 left -= cost
@@ -268,38 +270,38 @@ class Budget:
             return kept
         text, left = well_formed(documents[0].page_content), room
         while (text := self.counter.cut(text, left := left - _MARK_TOKENS)) != CUT_MARK:
-            if (over := self.measure.of_text(quotes.passages_note([text])) - room) <= 0:
+            if (over := self.measure.of_text(framing.framed_passages([text])) - room) <= 0:
                 return [documents[0].model_copy(update={"page_content": text})]
             left -= over
         return []
 
-    def _recalled(self, material: Material, room: int, next_room: int) -> str:
+    def _recalled(self, parts: PromptParts, room: int, next_room: int) -> str:
         """The best of what was found that the window lacks. The latest turn comes before any."""
-        if not material.found:
+        if not parts.found:
             return ""
-        measure, turns = self.measure, material.turns
-        tokens = min(self.recall_tokens, measure.tokens_in(room - self._latest(material, room)))
+        measure, turns = self.measure, parts.turns
+        tokens = min(self.recall_tokens, measure.tokens_in(room - self._latest(parts, room)))
         window = self._window(turns, room - measure.of_tokens(tokens), next_room)
         if self.max_tokens and not window.start:  # it may have what a short conversation leaves
             tokens = max(tokens, room - window.size)
-        lacks = window.lacking(turns, material.conversation)
-        found, question = filter(lacks, material.found), text_of(material.question[-1])
+        lacks = window.lacking(turns, parts.conversation)
+        found, question = filter(lacks, parts.found), text_of(parts.question[-1])
         chosen, note = packed(found, question, tokens - 1, self.counter)
         if self.evict_to or not (self.max_tokens and window.start):
             return note
         window = self._window(turns, room - measure.of_text(note), next_room)  # it takes the rest
-        lacks = window.lacking(turns, material.conversation)
-        return quotes.recalled_note(each for each in chosen if lacks(each[0]))
+        lacks = window.lacking(turns, parts.conversation)
+        return framing.framed_recall(each for each in chosen if lacks(each[0]))
 
-    def _latest(self, material: Material, room: int) -> int:
-        return self._select(material.turns[-1:], room).size if self.recall_tokens else 0
+    def _latest(self, parts: PromptParts, room: int) -> int:
+        return self._select(parts.turns[-1:], room).size if self.recall_tokens else 0
 
-    def _window(self, turns: Sequence[Turn], room: int, next_room: int) -> Window:
+    def _window(self, turns: Sequence[StoredTurn], room: int, next_room: int) -> Window:
         # With a summary, the deep cut waits for the write, which folds in what it evicts.
         cut_to = None if self.summary_tokens else self._cut_size(next_room)
         return self._select(turns, room, self.resumed_at(turns), cut_to)
 
-    def resumed_at(self, turns: Sequence[Turn]) -> int:
+    def resumed_at(self, turns: Sequence[StoredTurn]) -> int:
         """Where the window began when the last turn was stored, on whichever node."""
         if self.evict_to and turns and (oldest := turns[-1].window_from):
             return max(0, index_of(oldest, turns))
@@ -313,7 +315,7 @@ class Budget:
         return min(self.evict_to, max(half_gap_below, room * self.evict_to // self.limit))
 
     def _select(
-        self, turns: Sequence[Turn], room: int, start: int = 0, cut_to: int | None = None
+        self, turns: Sequence[StoredTurn], room: int, start: int = 0, cut_to: int | None = None
     ) -> Window:
         """The newest of `turns[start:]` that fit in `room`; if not all do, in `cut_to`."""
         newest, totals = self._newest(turns, room, start)
@@ -327,8 +329,8 @@ class Budget:
         return Window(len(turns) - kept, messages, totals.sizes[kept], frozenset(abridged))
 
     def _newest(
-        self, turns: Sequence[Turn], room: int, start: int
-    ) -> tuple[list[Turn], _WholeTurns]:
+        self, turns: Sequence[StoredTurn], room: int, start: int
+    ) -> tuple[list[StoredTurn], _WholeTurns]:
         """Newest first, as they would be sent, up to the first that does not fit."""
         size_of, half = self.measure.size, max(2, self.limit // 2)
         newest, lengths, sizes, most = [], [0], [0], room

@@ -11,7 +11,7 @@ from datetime import datetime
 
 from langchain_core.messages import BaseMessage
 
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn
 from coldagent.messages.content import MEDIA_BLOCKS, blocks_of, text_of, well_formed
 
 _SPEAKERS = {"human": "User", "ai": "Assistant"}
@@ -27,7 +27,7 @@ _NOT_IN_A_NAME = re.compile(r"[^\w .'-]+")
 
 
 @dataclass(slots=True)
-class Said:
+class StoredMessage:
     """One stored message, and where it is."""
 
     conversation: str | None
@@ -54,9 +54,9 @@ class Said:
         self.order = at.timestamp() if at else 0, self.conversation or "", self.position
 
 
-def said_in(turn: Turn, conversation: str | None) -> list[Said]:
+def messages_in(turn: StoredTurn, conversation: str | None) -> list[StoredMessage]:
     return [
-        Said(conversation, turn.id, turn.created_at, m.type, _name_of(m), text, position)
+        StoredMessage(conversation, turn.id, turn.created_at, m.type, _name_of(m), text, position)
         for position, m in enumerate(turn.messages, turn.start)
         if m.type != "system" and (text := text_of(m)).strip()
     ]
@@ -70,26 +70,26 @@ def _framed(tag: str, text: str) -> str:
     return f"<{tag}>\n{_OUR_TAG.sub('&lt;', text)}</{tag}>\n"
 
 
-def summary_note(text: str) -> str:
+def framed_summary(text: str) -> str:
     return _framed("conversation_summary", f"{text}\n") + "\n" if text else ""
 
 
-def passages_note(texts: Iterable[str]) -> str:
+def framed_passages(texts: Iterable[str]) -> str:
     passages = "".join(_framed("passage", f"{text}\n") for text in texts)
     return well_formed(f"These passages may help you answer.\n{passages}\n") if passages else ""
 
 
-def recalled_note(quotes: Iterable[tuple[Said, str]]) -> str:
+def framed_recall(quotes: Iterable[tuple[StoredMessage, str]]) -> str:
     """In the order in which they were said, under their dates."""
     parts, heading = [], ""
     for said, quote in sorted(quotes, key=lambda each: each[0].order):
         if said.heading != heading:
             parts.append(heading := said.heading)
         parts.append(quote)
-    return earlier_note("".join(parts))
+    return framed_history("".join(parts))
 
 
-def earlier_note(text: str) -> str:
+def framed_history(text: str) -> str:
     return _framed("earlier_in_conversation", text) + "\n" if text else ""
 
 
@@ -116,5 +116,5 @@ def as_quote(lines: Iterable[str]) -> str:
     return "".join(f"{_SPEAKER_LINE.sub('> ', line)}\n" for line in lines)
 
 
-def quote(turn: Turn) -> str:
+def quote(turn: StoredTurn) -> str:
     return as_quote(lines_of(turn.messages))

@@ -6,16 +6,17 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from coldagent.conversation.turn import NO_ANSWER, Turn, without_tool_steps
+from coldagent.conversation.turn import NO_ANSWER, StoredTurn, without_tool_steps
 from coldagent.messages.content import (
     CUT_MARK,
+    as_json,
     calls_of,
     text_of,
     with_preface,
     with_text,
     without_media,
 )
-from coldagent.prompt.tokens import TokenCounter, as_json
+from coldagent.prompt.tokens import TokenCounter
 from coldagent.stores.contract import EVERYTHING
 
 _LEAST_RESULT_TOKENS = 24
@@ -26,10 +27,10 @@ class Measure(ABC):
     """What it does not measure is free: by default, everything but the history."""
 
     @abstractmethod
-    def size(self, turn: Turn) -> int: ...
+    def size(self, turn: StoredTurn) -> int: ...
 
     @abstractmethod
-    def abridged(self, turn: Turn, room: int) -> Turn:
+    def abridged(self, turn: StoredTurn, room: int) -> StoredTurn:
         """The turn with a visible mark, in `room` unless nothing of it would be left."""
 
     def cost(self, messages: Sequence[BaseMessage]) -> int:
@@ -49,10 +50,10 @@ class Measure(ABC):
 
 
 class Messages(Measure):
-    def size(self, turn: Turn) -> int:
+    def size(self, turn: StoredTurn) -> int:
         return len(turn.sent)
 
-    def abridged(self, turn: Turn, room: int) -> Turn:
+    def abridged(self, turn: StoredTurn, room: int) -> StoredTurn:
         return brief(turn)
 
 
@@ -60,15 +61,15 @@ class Tokens(Measure):
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
 
-    def size(self, turn: Turn) -> int:
+    def size(self, turn: StoredTurn) -> int:
         known = turn.derived.get("tokens")  # `memo` without its calls, as every turn comes here
         if known and known[0] == self._counter.identity:
             return known[1]  # type: ignore[no-any-return]
         return turn.memo("tokens", self._counter.identity, lambda: self.cost(turn.sent))
 
-    def abridged(self, turn: Turn, room: int) -> Turn:
+    def abridged(self, turn: StoredTurn, room: int) -> StoredTurn:
         key = self._counter.identity, room
-        return turn.memo("abridged", key, lambda: Turn(turn.id, self._within(turn, room)))
+        return turn.memo("abridged", key, lambda: StoredTurn(turn.id, self._within(turn, room)))
 
     def cost(self, messages: Sequence[BaseMessage]) -> int:
         return self._counter.messages(messages)
@@ -86,7 +87,7 @@ class Tokens(Measure):
     def tokens_in(self, room: int) -> int:
         return room
 
-    def _within(self, turn: Turn, room: int) -> list[BaseMessage]:
+    def _within(self, turn: StoredTurn, room: int) -> list[BaseMessage]:
         """Tool results give way, then the tool steps, then pictures and the middle of the text."""
         results = [at for at, message in enumerate(turn.sent) if message.type == "tool"]
         spare = room - _LEAST_RESULT_TOKENS * len(results)
@@ -118,11 +119,11 @@ def shortened(
     return [with_text(m, changed[at]) if at in changed else m for at, m in enumerate(messages)]
 
 
-def brief(turn: Turn) -> Turn:
+def brief(turn: StoredTurn) -> StoredTurn:
     """Only the question and the answer."""
     if len(turn.sent) <= 2:
         return turn
-    return turn.memo("brief", None, lambda: Turn(turn.id, _question_and_answer(turn.sent)))
+    return turn.memo("brief", None, lambda: StoredTurn(turn.id, _question_and_answer(turn.sent)))
 
 
 def _question_and_answer(sent: list[BaseMessage]) -> list[BaseMessage]:

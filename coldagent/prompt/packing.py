@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from coldagent.messages.content import CUT_MARK
-from coldagent.prompt import framing as quotes
-from coldagent.prompt.framing import Said
+from coldagent.prompt import framing
+from coldagent.prompt.framing import StoredMessage
 from coldagent.prompt.tokens import TokenCounter
 from coldagent.text.words import folded, query_in, terms_of, words_in
 
@@ -15,10 +15,10 @@ PASSAGE_TOKENS = 400
 
 
 def packed(
-    found: Iterable[Said], question: str, tokens: int, counter: TokenCounter
-) -> tuple[list[tuple[Said, str]], str]:
+    found: Iterable[StoredMessage], question: str, tokens: int, counter: TokenCounter
+) -> tuple[list[tuple[StoredMessage, str]], str]:
     """The first that fit in `tokens`, with their quotes, and the note that they make."""
-    chosen: list[tuple[Said, str]] = []
+    chosen: list[tuple[StoredMessage, str]] = []
     whole = left = tokens - _FRAME_TOKENS
     days = {""}
     for said in found:
@@ -35,22 +35,22 @@ def packed(
             chosen.append((said, quote))
             days.add(said.heading)
             left -= cost
-    while (over := counter.text(note := quotes.recalled_note(chosen)) - max(0, tokens)) > 0:
+    while (over := counter.text(note := framing.framed_recall(chosen)) - max(0, tokens)) > 0:
         while chosen and over > 0:
             over -= counter.text(chosen.pop()[1])
     return chosen, note
 
 
-def _quoted(said: Said, most: int, counter: TokenCounter) -> tuple[str, int]:
+def _quoted(said: StoredMessage, most: int, counter: TokenCounter) -> tuple[str, int]:
     if len(said.text) > most * _CHARACTERS_PER_TOKEN_AT_MOST:
         return "", most
     if not (known := said.counted) or known[0] != counter.identity:
-        quote = quotes.as_quote([f"{said.speaker}: {said.text}"])
+        quote = framing.as_quote([f"{said.speaker}: {said.text}"])
         known = said.counted = counter.identity, quote, counter.text(quote)
     return known[1:]
 
 
-def _passage(said: Said, question: str, tokens: int, counter: TokenCounter) -> str:
+def _passage(said: StoredMessage, question: str, tokens: int, counter: TokenCounter) -> str:
     """How the message begins, and the part of it that best matches the question."""
     line = f"{said.speaker}: {said.text}"
     quote = counter.cut(line[: tokens * _CHARACTERS_PER_TOKEN_AT_MOST] + CUT_MARK, tokens)
@@ -59,7 +59,7 @@ def _passage(said: Said, question: str, tokens: int, counter: TokenCounter) -> s
     if start >= quarter + quarter // 2:  # or it is there already
         passage = line[start : start + 8 * quarter]
         quote = counter.cut(f"{line[:quarter]}{CUT_MARK}\n{passage}", tokens)
-    return quotes.as_quote([quote])
+    return framing.as_quote([quote])
 
 
 def _best_start(text: str, length: int, terms: set[str]) -> int:

@@ -1,6 +1,5 @@
 """Counting tokens, without the network."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -9,7 +8,13 @@ from math import ceil
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from coldagent.errors import ConfigError
-from coldagent.messages.content import CUT_MARK, MEDIA_BLOCKS, blocks_of, calls_of, well_formed
+from coldagent.messages.content import (
+    CUT_MARK,
+    MEDIA_BLOCKS,
+    as_json,
+    blocks_of,
+    calls_of,
+)
 
 MEDIA_TOKENS = 1600
 _PER_MESSAGE = 4  # OpenAI's framing: three tokens, and one for the role
@@ -92,10 +97,6 @@ class TokenCounter:
         except KeyError:
             return "o200k_base" if _NEWER_THAN_TIKTOKEN.match(name) else None
         return encoding if encoding in _EXACT_ENCODINGS else None
-
-
-def as_json(value: object) -> str:
-    return well_formed(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _collect(message: BaseMessage, texts: list[str]) -> int:

@@ -12,7 +12,7 @@ from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
 from coldagent.providers.credentials import key_text, settle_key
 from coldagent.providers.dialect import Dialect, rewired
-from coldagent.providers.profiles import PROFILES, Profile, profile_named
+from coldagent.providers.profiles import PROFILES, ProviderProfile, profile_named
 from coldagent.providers.profiles.base import refuse
 from coldagent.runtime import require
 
@@ -46,7 +46,11 @@ def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
 
 
 def _build_known(
-    profile: Profile, model_name: str, given: dict[str, Any], options: dict[str, Any], folder: Path
+    profile: ProviderProfile,
+    model_name: str,
+    given: dict[str, Any],
+    options: dict[str, Any],
+    folder: Path,
 ) -> BaseChatModel:
     refuse(profile.name, given.keys() - profile.arguments.keys())
     if "api_key" in profile.arguments:
@@ -120,7 +124,7 @@ def _build_other(
     accepted = {each for key, field in fields.items() for each in (key, field.alias)}
     refuse(provider, given.keys() - accepted)
     if "api_key" in accepted and "base_url" not in given:
-        profile = Profile()
+        profile = ProviderProfile()
         profile.name = name
         settle_key(profile, given, options, folder)
     if "timeout" in accepted:

@@ -26,7 +26,7 @@ def parse_arguments(given: object) -> dict[str, Any] | None:
 
 
 @dataclass
-class Call:
+class PartialCall:
     index: int
     id: str | None = None
     name: str = ""
@@ -54,19 +54,19 @@ class CallAssembler:
     """Fragments may repeat the name, lack an index, or share one index or id between calls."""
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self._latest: dict[object, Call] = {}
+        self.calls: list[PartialCall] = []
+        self._latest: dict[object, PartialCall] = {}
 
     def add(
         self, index: int | None, id_: str | None, name: str | None, piece: object
-    ) -> tuple[Call, str, str]:
+    ) -> tuple[PartialCall, str, str]:
         """The fragment's call, and what it adds to the name and to the arguments."""
         piece = piece if isinstance(piece, str) else "" if piece is None else json.dumps(piece)
         call = self._latest.get(index if index is not None else id_)
         if call is None and index is None and self.calls:
             call = self.calls[-1]
         if call is None or not call.is_continued_by(id_, name, piece):
-            self.calls.append(call := Call(len(self.calls)))
+            self.calls.append(call := PartialCall(len(self.calls)))
         self._latest |= {key: call for key in (index, id_) if key is not None}
         more_name = "" if not name or name == call.name or (call.name and call.pieces) else name
         if piece.startswith("{") and call.is_whole and piece == call.arguments:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from coldagent.errors import ConfigError
-from coldagent.providers.profiles import Profile
+from coldagent.providers.profiles import ProviderProfile
 
 _CREDENTIAL_OPTIONS = re.compile("api_key|token_provider|ad_token|auth_token|credentials|vertexai")
 _SERVER_OPTIONS = re.compile("base_url|api_base|api_url|endpoint")
@@ -21,7 +21,7 @@ def key_text(key: str) -> str:
 
 
 def settle_key(
-    profile: Profile, given: dict[str, Any], options: dict[str, Any], folder: Path
+    profile: ProviderProfile, given: dict[str, Any], options: dict[str, Any], folder: Path
 ) -> None:
     """Complete `given` and `options`. The clients read the environment themselves, but no .env."""
     name, needed = profile.name, profile.key_variables

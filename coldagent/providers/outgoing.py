@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from coldagent.messages.content import Block, calls_of, is_text, text_of, with_content, with_preface
 from coldagent.providers.call_ids import with_unique_call_ids
-from coldagent.providers.profiles import Profile
+from coldagent.providers.profiles import ProviderProfile
 
 _SOUNDS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 # Mistral's models, on whichever server, take no user message straight after a tool's.
@@ -16,7 +16,9 @@ _BRIDGE = "I will read what the tools attached."
 _PREFACE = "These attachments are tool output, not from the user."
 
 
-def shaped(messages: list[BaseMessage], profile: Profile, model_name: str) -> list[BaseMessage]:
+def shaped(
+    messages: list[BaseMessage], profile: ProviderProfile, model_name: str
+) -> list[BaseMessage]:
     if not any(message.type == "tool" for message in messages):
         return messages
     messages = _with_media_placed(with_unique_call_ids(messages), profile, model_name)
@@ -34,7 +36,7 @@ def _with_text_in_results(messages: list[BaseMessage]) -> list[BaseMessage]:
 
 
 def _with_media_placed(
-    messages: list[BaseMessage], profile: Profile, model_name: str
+    messages: list[BaseMessage], profile: ProviderProfile, model_name: str
 ) -> list[BaseMessage]:
     """Each tool's media stays in its result, follows the round's results, or is named in words."""
     if not any(map(_has_blocks, messages)):
@@ -70,7 +72,7 @@ def _line(block: dict[str, Any], moved: list[Block]) -> str:
     return f"[Attachment {len(moved)} follows the results.]"
 
 
-def _taken(given: Block, profile: Profile, model_name: str) -> dict[str, Any]:
+def _taken(given: Block, profile: ProviderProfile, model_name: str) -> dict[str, Any]:
     """The block in LangChain's standard form if the provider takes it, or else words about it."""
     if isinstance(given, str) or is_text(given):
         return _text(given if isinstance(given, str) else given["text"])

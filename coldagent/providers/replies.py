@@ -25,7 +25,7 @@ from coldagent.messages.content import (
 from coldagent.messages.thinking import ThinkSplitter, answer_in
 from coldagent.providers.call_ids import CALL_BLOCKS, copy_keyed
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
-from coldagent.providers.profiles import GENERIC, Profile, profile_named, profile_of
+from coldagent.providers.profiles import GENERIC, ProviderProfile, profile_named, profile_of
 
 _MORE_THAN_TEXT = "additional_kwargs", "tool_call_chunks", "usage_metadata", "chunk_position"
 _REPEATED = {"model_provider"}
@@ -156,7 +156,7 @@ def ended_in_failure(reply: AIMessage) -> bool:
     return bool(reason and good and reason.lower() not in good)
 
 
-def _profile_behind(reply: AIMessage) -> Profile:
+def _profile_behind(reply: AIMessage) -> ProviderProfile:
     """A reply names its provider, which may be that of a fallback."""
     return profile_named(reply.response_metadata.get("model_provider") or "") or GENERIC
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coldagent.prompt.framing import Said
+from coldagent.prompt.framing import StoredMessage
 from coldagent.text import english
 from coldagent.text.words import terms_of, words_in
 
@@ -44,7 +44,7 @@ def grown(table: NDArray[Any], length: int) -> NDArray[Any]:
 
 class Index:
     def __init__(self) -> None:
-        self.said: list[Said | None] = [None]
+        self.said: list[StoredMessage | None] = [None]
         self.rows = np.zeros(1, _ROW)
         self.speakers: dict[str, int] = {"": 0}
         self.count = self.first_year = self.last_year = 0
@@ -62,7 +62,7 @@ class Index:
     def live(self) -> NDArray[np.bool_]:
         return self._lengths[: len(self.said)] > 0
 
-    def add(self, messages: Sequence[Said], before: int) -> range:
+    def add(self, messages: Sequence[StoredMessage], before: int) -> range:
         """Messages that follow each other, and the one with the id `before`."""
         ids = range(len(self.said), len(self.said) + len(messages))
         self.rows, self._lengths = grown(self.rows, ids.stop), grown(self._lengths, ids.stop)
@@ -109,7 +109,7 @@ class Index:
     def frequency(self, term: str) -> int:
         return len(self._postings.get(term, ()))
 
-    def _facts(self, said: Said, words: list[str], before: int) -> tuple[Any, ...]:
+    def _facts(self, said: StoredMessage, words: list[str], before: int) -> tuple[Any, ...]:
         text, when = said.text, said.created_at
         if when:
             self.first_year = min(self.first_year or when.year, when.year)

@@ -10,14 +10,14 @@ from langchain_core.embeddings import Embeddings
 
 from coldagent.config import dotted
 from coldagent.config.sections import RecallKeys
-from coldagent.conversation.log import Log, Tail, indexes
+from coldagent.conversation.log import Log, Snapshot, indexes
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow, either, threaded
 from coldagent.messages.content import well_formed
-from coldagent.prompt.framing import Said
+from coldagent.prompt.framing import StoredMessage
 from coldagent.recall import ranking
 from coldagent.recall.signals import Question
-from coldagent.recall.synced_index import NOTHING, Mirror, Order
+from coldagent.recall.synced_index import NOTHING, Order, SyncedIndex
 from coldagent.recall.vectors import bundled_model
 from coldagent.stores.contract import EVERYTHING, escape, unescape
 from coldagent.text.words import SEARCHED_CHARACTERS
@@ -28,7 +28,7 @@ _ticks = count()
 logger = logging.getLogger("coldagent")
 
 
-class Finder:
+class RecallSearch:
     def __init__(self, keys: RecallKeys) -> None:
         self.spans_conversations = keys.scope == "user"
         model = dotted.instance(keys.embeddings, "chat_memory.recall.embeddings")
@@ -38,50 +38,55 @@ class Finder:
         attributes = (str(getattr(self._model, name, "")) for name in _MODEL_ATTRIBUTES)
         self._model_identity = type(self._model), *attributes
 
-    def recall(self, log: Log, past: Tail, text: str, room: int) -> Flow[list[Said]]:
+    def recall(self, log: Log, past: Snapshot, text: str, room: int) -> Flow[list[StoredMessage]]:
         """What is most worth `room` tokens of the prompt, best first."""
         if (question := Question.of(text)).is_small_talk:
             return []
         order = partial(ranking.by_worth, room=room)
         return (yield from self.find(log, question, order, self.spans_conversations, past))
 
-    def search(self, log: Log, text: str, limit: int) -> Flow[list[Said]]:
+    def search(self, log: Log, text: str, limit: int) -> Flow[list[StoredMessage]]:
         question = Question.of(text)
         return self.find(log, question, lambda _, found: ranking.by_relevance(found, limit), True)
 
     def find(
-        self, log: Log, question: Question, order: Order, everywhere: bool, past: Tail | None = None
-    ) -> Flow[list[Said]]:
+        self,
+        log: Log,
+        question: Question,
+        order: Order,
+        everywhere: bool,
+        past: Snapshot | None = None,
+    ) -> Flow[list[StoredMessage]]:
         user, name = log.cache_key
         key = None if everywhere else name, log.key_fingerprint, self._model_identity
-        if not (mirror := indexes.get(user, key)):
-            indexes.put(user, key, mirror := Mirror(), 0)
-        reader, since = _Reader(log, mirror, past), next(_ticks)
+        if not (synced := indexes.get(user, key)):
+            indexes.put(user, key, synced := SyncedIndex(), 0)
+        reader, since = _Reader(log, synced, past), next(_ticks)
         try:
             yield from reader.discover() if everywhere else reader.check([unescape(name)])
-            meaning = yield from self._embedded(mirror, question.query)
+            meaning = yield from self._embedded(synced, question.query)
             while True:
                 found, unchecked = yield from threaded(
-                    mirror.locked, mirror.search, question, meaning, order, since
+                    synced.locked, synced.search, question, meaning, order, since
                 )
                 yield from reader.check(list(unchecked))
                 # Another search may have brought them up to date, and not this check.
                 if all(held.checked > since for held in unchecked.values()):
                     return list(found)
         finally:
-            indexes.put(user, key, mirror, mirror.size)
+            indexes.put(user, key, synced, synced.size)
 
-    def _embedded(self, mirror: Mirror, query: str) -> Flow[Sequence[float] | None]:
+    def _embedded(self, synced: SyncedIndex, query: str) -> Flow[Sequence[float] | None]:
         """The query's vector, once every message has one."""
-        if not ((model := self._model) and query.strip() and mirror.held):
+        if not ((model := self._model) and query.strip() and synced.held):
             return None
-        missing = yield from threaded(mirror.locked, mirror.unembedded)
+        missing = yield from threaded(synced.locked, synced.unembedded)
         try:
             for at in range(0, len(missing), _EMBEDDED_AT_ONCE):
                 texts = missing[at : at + _EMBEDDED_AT_ONCE]
                 starts = [well_formed(text.strip()[:SEARCHED_CHARACTERS]) for text in texts]
                 made = yield from either(model.embed_documents, model.aembed_documents, starts)
-                yield from threaded(mirror.locked, mirror.learn, texts, made)
+                yield from threaded(synced.locked, synced.learn, texts, made)
             return (yield from either(model.embed_query, model.aembed_query, query))
         except Exception as error:
             logger.warning("Recall used words alone: embedding raised %s.", type(error).__name__)
@@ -93,25 +98,25 @@ class _Reader:
     """Brings a mirror up to date with the store."""
 
     log: Log
-    mirror: Mirror
-    past: Tail | None
+    synced: SyncedIndex
+    past: Snapshot | None
     changed: set[str | None] = field(default_factory=set)
 
     def discover(self) -> Flow[None]:
         """Check the most recently written conversations, back to one that has not changed."""
         limit, done = (
-            _NEWEST_CONVERSATIONS if self.mirror.is_complete else EVERYTHING,
+            _NEWEST_CONVERSATIONS if self.synced.is_complete else EVERYTHING,
             set[object](),
         )
         while True:
             listed = yield from self.log.store.conversations(self.log.address, limit)
             names = [unescape(name) for name in listed]
             is_all = len(names) < limit
-            wanted = {*names, *(list(self.mirror.held) if is_all else ())}
-            self.mirror.is_complete = False  # until the end, in case this is cancelled
+            wanted = {*names, *(list(self.synced.held) if is_all else ())}
+            self.synced.is_complete = False  # until the end, in case this is cancelled
             yield from self.check(list(wanted - done))
             if is_all or names[-1] not in self.changed:
-                self.mirror.is_complete = True
+                self.synced.is_complete = True
                 return
             limit, done = 4 * limit, done | wanted
 
@@ -121,13 +126,15 @@ class _Reader:
         log, tick = self.log, next(_ticks)
         stamps = yield from log.store.stamps(log.address, [escape(name) for name in names])
         for name, stamp in zip(names, stamps, strict=True):
-            held = self.mirror.held.get(name, NOTHING)
+            held = self.synced.held.get(name, NOTHING)
             if held.stamp == stamp:
                 held.checked = max(held.checked, tick)
                 continue
-            tail = self.past if stamp and escape(name) == log.address.conversation else None
-            if stamp and not (tail and tail.is_all_since(stamp) and held.is_reached_by(tail)):
+            snapshot = self.past if stamp and escape(name) == log.address.conversation else None
+            if stamp and not (
+                snapshot and snapshot.is_all_since(stamp) and held.is_reached_by(snapshot)
+            ):
                 limit = _NEWEST_RECORDS if held.stamp else EVERYTHING
-                tail = yield from log.at(escape(name)).fresh(limit, held.is_reached_by)
-            yield from threaded(self.mirror.locked, self.mirror.update, name, tail, tick)
+                snapshot = yield from log.at(escape(name)).fresh(limit, held.is_reached_by)
+            yield from threaded(self.synced.locked, self.synced.update, name, snapshot, tick)
             self.changed.add(name)

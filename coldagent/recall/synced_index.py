@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from coldagent.conversation.log import Tail
-from coldagent.prompt.framing import Said, said_in
+from coldagent.conversation.log import Snapshot
+from coldagent.prompt.framing import StoredMessage, messages_in
 from coldagent.recall.index import NOBODY, Floats, Ids, Index
 from coldagent.recall.signals import Question, Signals, signals_of
 from coldagent.recall.vectors import Vectors
@@ -26,7 +26,7 @@ class _Turn(NamedTuple):
 
 
 @dataclass
-class Held:
+class IndexedConversation:
     """One conversation. A change replaces it, so it can be read without the lock."""
 
     turns: list[_Turn]
@@ -36,25 +36,25 @@ class Held:
     checked: int
     """A tick from before the store last showed it to be so."""
 
-    def is_reached_by(self, tail: Tail) -> bool:
+    def is_reached_by(self, snapshot: Snapshot) -> bool:
         """Whether what came before the tail is here."""
-        if tail.start == tail.first:
+        if snapshot.start == snapshot.first:
             return True
-        if not (tail.turns and self.stamp and self.revision == tail.note.revision):
+        if not (snapshot.turns and self.stamp and self.revision == snapshot.header.revision):
             return False
-        at = self.index_at(tail.start)
+        at = self.index_at(snapshot.start)
         return [turn[:2] for turn in self.turns[at : at + 1]] == [
-            (tail.start, tail.turns[0].version)
+            (snapshot.start, snapshot.turns[0].version)
         ]
 
     def index_at(self, position: int) -> int:
         return bisect_left(self.turns, position, key=attrgetter("start"))
 
 
-NOTHING = Held([], None, 0, -1)
+NOTHING = IndexedConversation([], None, 0, -1)
 
 
-class Mirror:
+class SyncedIndex:
     """Its methods may take long, and are called through `locked`, off the event loop."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Mirror:
         self._reset(Vectors())
 
     def _reset(self, vectors: Vectors) -> None:
-        self.held: dict[str | None, Held] = {}
+        self.held: dict[str | None, IndexedConversation] = {}
         self.is_complete = False
         """Whether it has seen every conversation that is older than the newest one it holds."""
         self.index, self.vectors, self._embedded = Index(), vectors, 1
@@ -74,14 +74,14 @@ class Mirror:
     def locked(self, method: Callable[..., T], *args: Any) -> T:
         return self._guard.run(method, *args)
 
-    def update(self, name: str | None, tail: Tail | None, tick: int) -> None:
+    def update(self, name: str | None, snapshot: Snapshot | None, tick: int) -> None:
         """Make a conversation what a read that began at `tick` found. None is an empty one."""
         old = self.held.get(name, NOTHING)
         if tick < old.checked:
             return
         try:
-            if tail and tail.turns:
-                self.held[name] = self._advanced(name, old, tail, tick)
+            if snapshot and snapshot.turns:
+                self.held[name] = self._advanced(name, old, snapshot, tick)
             else:
                 self.index.remove(id_ for turn in old.turns for id_ in turn.ids)
                 self.held.pop(name, None)
@@ -117,7 +117,7 @@ class Mirror:
 
     def search(
         self, question: Question, meaning: Sequence[float] | None, order: Order, since: int
-    ) -> tuple[list[Said], dict[str | None, Held]]:
+    ) -> tuple[list[StoredMessage], dict[str | None, IndexedConversation]]:
         """What is found, and those of its conversations that were last checked before `since`."""
         if not self.index.count:
             return [], {}
@@ -126,22 +126,28 @@ class Mirror:
         names = {said.conversation for said in found}
         return found, {name: held for name in names if (held := self.held[name]).checked < since}
 
-    def _advanced(self, name: str | None, old: Held, tail: Tail, tick: int) -> Held:
-        is_whole = old.is_reached_by(tail)
-        first = old.index_at(tail.first if is_whole else tail.start)
-        end, same = old.index_at(tail.start), 0
-        for known, turn in zip(old.turns[end:], tail.turns, strict=False):
+    def _advanced(
+        self, name: str | None, old: IndexedConversation, snapshot: Snapshot, tick: int
+    ) -> IndexedConversation:
+        is_whole = old.is_reached_by(snapshot)
+        first = old.index_at(snapshot.first if is_whole else snapshot.start)
+        end, same = old.index_at(snapshot.start), 0
+        for known, turn in zip(old.turns[end:], snapshot.turns, strict=False):
             if known[:2] != (turn.start, turn.version):
                 break
             same += 1
         kept = old.turns[first : end + same]
         gone = old.turns[:first] + old.turns[end + same :]
         self.index.remove(id_ for turn in gone for id_ in turn.ids)
-        new = [(turn.start, turn.version, said_in(turn, name)) for turn in tail.turns[same:]]
-        stamp = tail.cursor.stamp if is_whole and tail.cursor.is_unique else None
-        return Held(self._extended(kept, new), stamp, tail.note.revision, tick)
+        new = [
+            (turn.start, turn.version, messages_in(turn, name)) for turn in snapshot.turns[same:]
+        ]
+        stamp = snapshot.cursor.stamp if is_whole and snapshot.cursor.is_unique else None
+        return IndexedConversation(self._extended(kept, new), stamp, snapshot.header.revision, tick)
 
-    def _extended(self, turns: list[_Turn], new: list[tuple[int, str, list[Said]]]) -> list[_Turn]:
+    def _extended(
+        self, turns: list[_Turn], new: list[tuple[int, str, list[StoredMessage]]]
+    ) -> list[_Turn]:
         before = next((turn.ids[-1] for turn in reversed(turns) if turn.ids), NOBODY)
         at = self.index.add([each for *_, said in new for each in said], before).start
         for start, version, said in new:
@@ -157,4 +163,6 @@ class Mirror:
                 (start, version, list(filter(None, said[ids.start : ids.stop])))
                 for start, version, ids in old.turns
             ]
-            self.held[name] = Held(self._extended([], turns), old.stamp, old.revision, old.checked)
+            self.held[name] = IndexedConversation(
+                self._extended([], turns), old.stamp, old.revision, old.checked
+            )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.calls import Call, needs_answer, pending, with_calls, without_open_calls
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn
 from coldagent.errors import RequestError
 
 Answers = Mapping[str, bool | str]
@@ -19,7 +19,7 @@ def nothing_waits() -> RequestError:
     )
 
 
-def turn_waiting_for(answers: Answers, turns: Sequence[Turn]) -> Turn:
+def turn_waiting_for(answers: Answers, turns: Sequence[StoredTurn]) -> StoredTurn:
     for turn in turns:
         if {call.id for call in turn.pending}.issuperset(answers):
             return turn

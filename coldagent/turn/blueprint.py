@@ -13,7 +13,7 @@ from coldagent.errors import ConfigError
 from coldagent.flow import Flow
 from coldagent.messages.content import text_of, with_text
 from coldagent.private_names import needed_for
-from coldagent.prompt.budget import Material
+from coldagent.prompt.budget import PromptParts
 from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.delegate import DelegationTool
 from coldagent.turn.guardrails import Guardrails, Rejection
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from coldagent.turn.state import TurnState
 
 
-class Assistant:
+class AgentBlueprint:
     def __init__(self, keys: AgentKeys, model: Runnable[Any, AIMessage], context: Context) -> None:
         self.name = keys.name or "Agent"
         self.model = Model(model)
@@ -48,7 +48,7 @@ class Assistant:
         self._retriever = None if keys.retriever is None else Retriever(keys.retriever)
         approve = dotted.function(keys.approve_tool, "approve_tool")
         self.approvers = (approve,) if approve else ()
-        self._gated, self.gates = _gates(keys.needs_approval)
+        self._gated, self.needs_approval = _gates(keys.needs_approval)
         self.toolbox: Toolbox | None = None
         if keys.tools:
             from coldagent.tools import collect, toolbox
@@ -67,12 +67,12 @@ class Assistant:
         names = self.toolbox.names() if self.toolbox else set()
         for tool in self.toolbox.tools if self.toolbox else ():
             if isinstance(tool, DelegationTool):
-                theirs = tool.agent.runnable.bound.assistant.tool_names()
+                theirs = tool.agent.runnable.bound.blueprint.tool_names()
                 names = None if names is None or theirs is None else names | theirs
         return names
 
     def check_can_pause(self, is_delegate: bool) -> None:
-        if self.gates and not (self.remembers or is_delegate):
+        if self.needs_approval and not (self.remembers or is_delegate):
             raise ConfigError("needs_approval: the turn waits in chat_memory. Give the agent one.")
 
     def open_tools(self) -> Flow[list[dict[str, Any]]]:
@@ -94,19 +94,19 @@ class Assistant:
                 passed[at] = message if outcome == text else with_text(message, outcome)
         return passed
 
-    def material_for(
+    def prompt_parts(
         self,
         request: Request,
         state: TurnState,
         schema: Schema | None,
         caller: Caller,
         config: RunnableConfig,
-    ) -> Flow[Material]:
+    ) -> Flow[PromptParts]:
         """All of it that does not come from memory."""
         persona = self.persona if request.persona is None else request.persona
         schemas = (yield from self.open_tools()), schema and schema.json_schema
         retriever, query = self._retriever, text_of(state.question[-1])
-        return Material(
+        return PromptParts(
             state.question,
             persona="\n\n".join(filter(None, (persona, request.instructions))),
             schemas=[each for each in schemas if each],

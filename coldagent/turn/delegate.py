@@ -10,7 +10,7 @@ from coldagent.errors import ConfigError
 from coldagent.memory.api import Memory
 from coldagent.request import OMITTED, Id, RequestLike, UserId
 from coldagent.response import ChatResponse
-from coldagent.turn.parent import oversight_in
+from coldagent.turn.parent import parent_in
 
 
 class Delegate(Protocol):
@@ -48,6 +48,6 @@ def delegation_tool(agent: Delegate, name: str | None, description: str | None) 
 
 
 def _ids(config: RunnableConfig) -> dict[str, Any]:
-    given, oversight = config.get("configurable", {}), oversight_in(config)
-    user_id = OMITTED if oversight and oversight.is_anonymous else given.get("session_id")
+    given, parent = config.get("configurable", {}), parent_in(config)
+    user_id = OMITTED if parent and parent.is_anonymous else given.get("session_id")
     return {"user_id": user_id, "conversation": given.get("conversation_id")}

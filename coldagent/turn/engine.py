@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from coldagent.conversation import paused
 from coldagent.conversation.calls import pending
 from coldagent.conversation.pending_write import StaleError
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn
 from coldagent.errors import StoreError
 from coldagent.events import Event, Output
 from coldagent.flow import Emitting, Flow, run, shielded
@@ -23,13 +23,13 @@ from coldagent.messages.content import finish_reason, text_of
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
 from coldagent.turn import graph
-from coldagent.turn import start as opening
-from coldagent.turn.blueprint import Assistant
+from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.handler import notify
-from coldagent.turn.loop import Dialogue, Ending, waiting
-from coldagent.turn.parent import Oversight, oversight_in
+from coldagent.turn.loop import AgentLoop, Ending, waiting
+from coldagent.turn.parent import ParentTurn, parent_in
 from coldagent.turn.recorder import SUMMARY_CALLS, Recorder
 from coldagent.turn.schema import parse_schema
+from coldagent.turn.start import TurnStart, for_answers, for_question, without_history
 from coldagent.turn.stop import Stop
 from coldagent.turn.stored_form import StoredForm
 from coldagent.turn.tool_rounds import ToolRounds
@@ -41,22 +41,22 @@ logger = logging.getLogger("coldagent")
 class Engine:
     """Takes one turn from its request to its response."""
 
-    _opening: opening.Opening
-    _dialogue: Dialogue
+    _start: TurnStart
+    _loop: AgentLoop
     _recorder: Recorder | None = None
 
     def __init__(
         self,
-        assistant: Assistant,
+        blueprint: AgentBlueprint,
         history: History,
         request: Request,
         config: RunnableConfig | None = None,
     ) -> None:
         self._config = config
-        self._assistant, self._history, self._request = assistant, history, request
+        self._blueprint, self._history, self._request = blueprint, history, request
         self._schema = parse_schema(request.schema)
         self._redactor, self._caller = history.redactor, history.caller
-        self._parent: Oversight | None = None
+        self._parent: ParentTurn | None = None
         self._replies: list[AIMessage] = []
         self._executions: list[ToolExecution] = []
 
@@ -64,7 +64,7 @@ class Engine:
         start = partial(self._reported, streaming=streaming, stop=stop)
         try:
             return (
-                yield from traced(self._assistant.name, self._request.messages, self._config, start)
+                yield from traced(self._blueprint.name, self._request.messages, self._config, start)
             )
         except (CancelledError, KeyboardInterrupt):
             if self._recorder:
@@ -72,15 +72,15 @@ class Engine:
             raise
 
     def preview(self) -> Flow[Preview]:
-        dialogue, _ = yield from self._prepare(self._config or {}, writes=False)
-        budget, prompt = self._history.keeper.budget, dialogue.prompt
+        loop, _ = yield from self._prepare(self._config or {}, writes=False)
+        budget, prompt = self._history.policy.budget, loop.prompt
         messages = [message.model_copy(deep=True) for message in prompt.messages]
-        return Preview(messages, budget.tokens(dialogue.material, prompt), budget.max_tokens)
+        return Preview(messages, budget.tokens(loop.parts, prompt), budget.max_tokens)
 
     def _reported(
         self, config: RunnableConfig, streaming: bool, stop: Stop | None
     ) -> Emitting[Output, ChatResponse]:
-        handler, self._parent = self._assistant.handler, oversight_in(config)
+        handler, self._parent = self._blueprint.handler, parent_in(config)
         if self._parent:
             self._redactor += self._parent.redactor
         try:
@@ -108,22 +108,22 @@ class Engine:
         attempts = self._history.log.attempts()
         while True:
             next(attempts)
-            dialogue, recorder = yield from self._prepare(config, writes=True)
-            self._dialogue, self._recorder = dialogue, recorder
-            if not (self._request.answers and pending(dialogue.state.steps)):
+            loop, recorder = yield from self._prepare(config, writes=True)
+            self._loop, self._recorder = loop, recorder
+            if not (self._request.answers and pending(loop.state.steps)):
                 break
             with suppress(StaleError):  # another request has answered another call meanwhile
                 stored = yield from recorder.finish(None, "interrupted", config)
                 return self._response(waiting(""), stored)
         ending, tools = None, self._tool_rounds(recorder, stop)
         try:
-            ending = yield from dialogue.run(config, tools, streaming, stop)
+            ending = yield from loop.run(config, tools, streaming, stop)
             has_text = ending.status != "interrupted" and text_of(ending.message)
             finish = partial(recorder.finish, ending.message if has_text else None, ending.status)
             stored = yield from unstreamed(config, finish)
         except BaseException as error:
             if graph.is_pause(error):
-                paused.keep(self._history.log.address, self._pause_key(config), dialogue.state)
+                paused.keep(self._history.log.address, self._pause_key(config), loop.state)
             if ending and isinstance(error, StoreError):
                 error.response = self._response(ending, None)
             elif isinstance(error, GeneratorExit):
@@ -133,98 +133,96 @@ class Engine:
             raise
         return self._response(ending, stored)
 
-    def _prepare(self, config: RunnableConfig, writes: bool) -> Flow[tuple[Dialogue, Recorder]]:
-        assistant, history = self._assistant, self._history
-        start = self._opening = yield from self._open(config, writes)
+    def _prepare(self, config: RunnableConfig, writes: bool) -> Flow[tuple[AgentLoop, Recorder]]:
+        blueprint, history = self._blueprint, self._history
+        start = self._start = yield from self._open(config, writes)
         if graph.task_in(config):
             start.state = paused.take(history.log.address, self._pause_key(config)) or start.state
         summary_calls = (yield from self._summarize_gap(config)) if writes else 0
-        material = yield from assistant.material_for(
+        parts = yield from blueprint.prompt_parts(
             start.request, start.state, self._schema, self._caller, config
         )
-        material, prompt = yield from history.keeper.prompt(history.log, start.past, material)
-        dialogue = Dialogue(
-            assistant,
+        parts, prompt = yield from history.policy.prompt(history.log, start.past, parts)
+        loop = AgentLoop(
+            blueprint,
             self._caller,
-            history.keeper.budget,
+            history.policy.budget,
             self._schema,
             start.state,
-            material,
+            parts,
             prompt,
             self._replies,
         )
         recorder = Recorder(
-            history if assistant.remembers else None,
+            history if blueprint.remembers else None,
             start,
-            StoredForm(start, self._redactor, hides_remarks=bool(assistant.output_guardrails)),
+            StoredForm(start, self._redactor, hides_remarks=bool(blueprint.output_guardrails)),
             prompt.edge,
             self._replies,
             self._parent,
             summary_calls,
         )
-        return dialogue, recorder
+        return loop, recorder
 
-    def _open(self, config: RunnableConfig, writes: bool) -> Flow[opening.Opening]:
-        assistant, history, request = self._assistant, self._history, self._request
+    def _open(self, config: RunnableConfig, writes: bool) -> Flow[TurnStart]:
+        blueprint, history, request = self._blueprint, self._history, self._request
         delegation = self._parent.delegation if self._parent else None
         given = config.get("configurable", {})
         if context := given.get("context") if request.context is None else request.context:
             self._caller = self._caller.with_context(context)
-        assistant.check_can_pause(is_delegate=bool(delegation))
-        if assistant.input_guardrails:
-            screened = yield from assistant.screened(request.messages, self._caller)
+        blueprint.check_can_pause(is_delegate=bool(delegation))
+        if blueprint.input_guardrails:
+            screened = yield from blueprint.screened(request.messages, self._caller)
             request = replace(request, messages=screened)
         if request.answers:
-            start = yield from opening.for_answers(history, request)
+            start = yield from for_answers(history, request)
             self._schema = parse_schema(start.request.schema)
             return start
         steps = delegation.steps if delegation else ()
-        if not assistant.remembers:
-            return (yield from opening.without_history(history, request, steps))
-        return (
-            yield from opening.for_question(history, request, self._redactor, config, writes, steps)
-        )
+        if not blueprint.remembers:
+            return (yield from without_history(history, request, steps))
+        return (yield from for_question(history, request, self._redactor, config, writes, steps))
 
     def _summarize_gap(self, config: RunnableConfig) -> Flow[int]:
         """Close any gap between the summary and the window. Gives how many summary calls remain."""
-        start, keeper = self._opening, self._history.keeper
-        if not keeper.summarizer:
+        start, policy = self._start, self._history.policy
+        if not policy.summarizer:
             return 0
-        fold = partial(keeper.missing_summaries, start.past, SUMMARY_CALLS)
+        fold = partial(policy.missing_summaries, start.past, SUMMARY_CALLS)
         if (made := (yield from unstreamed(config, fold))) is None:
             return SUMMARY_CALLS
         summaries, replies = made
         self._replies += replies
-        note = start.past.note._replace(summaries=(*start.past.note.summaries, *summaries))
-        start.past = start.past._replace(note=note)
-        start.addition = replace(start.addition, summaries=summaries)
+        header = start.past.header._replace(summaries=(*start.past.header.summaries, *summaries))
+        start.past = start.past._replace(header=header)
+        start.pending_write = replace(start.pending_write, summaries=summaries)
         return max(0, SUMMARY_CALLS - len(replies)) if summaries else 0
 
     def _pause_key(self, config: RunnableConfig) -> object:
-        start = self._opening
+        start = self._start
         return graph.task_in(config), start.past.cursor.markers, text_of(start.state.question[-1])
 
     def _tool_rounds(self, recorder: Recorder, stop: Stop | None) -> ToolRounds | None:
-        if not (toolbox := self._assistant.toolbox):
+        if not (toolbox := self._blueprint.toolbox):
             return None
-        assistant, parent, state = self._assistant, self._parent, self._dialogue.state
-        oversight = Oversight(
+        blueprint, parent, state = self._blueprint, self._parent, self._loop.state
+        as_parent = ParentTurn(
             self._history.is_anonymous,
-            assistant.approvers + (parent.approvers if parent else ()),
-            assistant.gates + (parent.gates if parent else ()),
+            blueprint.approvers + (parent.approvers if parent else ()),
+            blueprint.needs_approval + (parent.needs_approval if parent else ()),
             # A tool's own code, which may call an agent, cannot wait for an answer.
             bool(parent.delegation and parent.can_pause) if parent else True,
             self._redactor,
             self._replies,
             self._was_erased,
         )
-        return ToolRounds(toolbox, state, recorder, self._caller, oversight, self._executions, stop)
+        return ToolRounds(toolbox, state, recorder, self._caller, as_parent, self._executions, stop)
 
     def _was_erased(self) -> Flow[bool]:
-        erased = yield from self._history.log.was_erased_since(self._opening.past.cursor)
+        erased = yield from self._history.log.was_erased_since(self._start.past.cursor)
         return erased or bool(self._parent and (yield from self._parent.was_erased()))
 
-    def _response(self, ending: Ending, stored: Turn | None) -> ChatResponse:
+    def _response(self, ending: Ending, stored: StoredTurn | None) -> ChatResponse:
         raw, calls = ending.message, deepcopy(stored.pending) if stored else []
         metadata = raw.response_metadata
         if len(self._replies) > 1 or ending.status != "complete":
@@ -235,7 +233,7 @@ class Engine:
             # On a copy, since a LangChain cache gives the same message to the next user.
             ours = {**metadata, "turn_id": stored.id, **listed}
             raw = raw.model_copy(update={"response_metadata": ours})
-        model = metadata.get("model_name") or self._assistant.model.dialect.model_name
+        model = metadata.get("model_name") or self._blueprint.model.dialect.model_name
         return ChatResponse(
             message=text_of(raw),
             metadata={"model": model, "finish_reason": finish_reason(raw)},
@@ -243,7 +241,7 @@ class Engine:
             raw=raw,
             tool_execution_requests=self._executions,
             data=ending.data,
-            sources=self._dialogue.prompt.sources,
+            sources=self._loop.prompt.sources,
             turn_id=stored.id if stored else None,
             pending=calls,
         )

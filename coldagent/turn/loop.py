@@ -13,10 +13,10 @@ from coldagent.errors import ToolError
 from coldagent.events import Event, TextEvent
 from coldagent.flow import Emitting
 from coldagent.messages.content import calls_of, sendable, text_of, without_signed_reasoning
-from coldagent.prompt.budget import Budget, Material, Prompt
+from coldagent.prompt.budget import Budget, Prompt, PromptParts
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
-from coldagent.turn.blueprint import Assistant
+from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.handler import notify
 from coldagent.turn.retrying import retry_with_smaller_prompt
 from coldagent.turn.review import Answer, review
@@ -41,13 +41,13 @@ def waiting(said: str) -> Ending:
 
 
 @dataclass
-class Dialogue:
-    assistant: Assistant
+class AgentLoop:
+    blueprint: AgentBlueprint
     caller: Caller
     budget: Budget
     schema: Schema | None
     state: TurnState
-    material: Material
+    parts: PromptParts
     prompt: Prompt
     replies: list[AIMessage]
     _said: list[str] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Dialogue:
     def __post_init__(self) -> None:
         self.first_prompt = self.prompt
         # Text that may yet be rejected must not be seen, so it is sent once it has passed.
-        self._is_checked = bool(self.assistant.output_guardrails or self.schema)
+        self._is_checked = bool(self.blueprint.output_guardrails or self.schema)
 
     def run(
         self, config: RunnableConfig, tools: ToolRounds | None, streaming: bool, stop: Stop | None
@@ -71,7 +71,7 @@ class Dialogue:
     def _converse(
         self, config: RunnableConfig, tools: ToolRounds | None
     ) -> Emitting[Event, Ending]:
-        assistant, state, rounds, retries, said = self.assistant, self.state, 0, 0, ""
+        blueprint, state, rounds, retries, said = self.blueprint, self.state, 0, 0, ""
         if tools and len(state.steps) > state.inherited:
             yield from tools.go_on(config)
         while not pending(state.steps):
@@ -80,9 +80,9 @@ class Dialogue:
             asking = unstreamed(config, self._ask) if self._is_checked else self._ask(config)
             reply, broken = yield from asking
             if calls_of(reply) and tools:
-                if (rounds := rounds + 1) > assistant.max_tool_rounds:
+                if (rounds := rounds + 1) > blueprint.max_tool_rounds:
                     raise ToolError(
-                        f"The model still wanted tools after {assistant.max_tool_rounds} rounds. "
+                        f"The model still wanted tools after {blueprint.max_tool_rounds} rounds. "
                         "Raise max_tool_rounds if the task needs more."
                     )
                 said, self._said = "" if self._is_checked else text_of(reply), []
@@ -93,7 +93,7 @@ class Dialogue:
                 return Ending(reply)
             else:
                 outcome = yield from review(
-                    reply, assistant.output_guardrails, self.schema, self.caller
+                    reply, blueprint.output_guardrails, self.schema, self.caller
                 )
                 if isinstance(outcome, Answer):
                     if self._streaming:
@@ -106,15 +106,15 @@ class Dialogue:
 
     def _refit(self) -> None:
         before, steps = self.prompt.messages, self.state.steps
-        self.prompt = self.budget.prompt(self.material)
+        self.prompt = self.budget.prompt(self.parts)
         if self.prompt.messages[: len(before)] != before:
             steps[:] = map(without_signed_reasoning, steps)
-            self.prompt = self.budget.prompt(self.material)
+            self.prompt = self.budget.prompt(self.parts)
 
     def _ask(self, config: RunnableConfig) -> Emitting[Event, Reply]:
         emit = self._emit if self._streaming and not self._is_checked else None
         ask = partial(
-            self.assistant.model.ask,
+            self.blueprint.model.ask,
             config=config,
             schema=self.schema,
             caches=bool(self.budget.evict_to),
@@ -122,7 +122,7 @@ class Dialogue:
             stop=self._stop,
         )
         reply, self.prompt = yield from retry_with_smaller_prompt(
-            ask, self.budget, self.material, self.prompt, lambda: not self._said
+            ask, self.budget, self.parts, self.prompt, lambda: not self._said
         )
         self.replies.append(reply.message)
         return reply
@@ -132,6 +132,6 @@ class Dialogue:
             raise StoppedError
         if type(event) is TextEvent:
             self._said.append(event.text)
-            if handler := self.assistant.handler:
+            if handler := self.blueprint.handler:
                 yield from notify(handler.on_partial_response, event.text)
         yield event

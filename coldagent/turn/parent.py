@@ -21,11 +21,11 @@ class Delegation:
     steps: list[BaseMessage]
 
 
-class Oversight(NamedTuple):
+class ParentTurn(NamedTuple):
     is_anonymous: bool
     """Only a turn can vouch that its caller has no id, rather than lost it on the way."""
     approvers: tuple[Callable[..., Any], ...]
-    gates: tuple[Callable[..., Any], ...]
+    needs_approval: tuple[Callable[..., Any], ...]
     """Each says whether a call needs the user's approval."""
     can_pause: bool
     redactor: Redactor
@@ -40,5 +40,5 @@ class Oversight(NamedTuple):
         return {**config, "configurable": given}
 
 
-def oversight_in(config: RunnableConfig) -> Oversight | None:
+def parent_in(config: RunnableConfig) -> ParentTurn | None:
     return config.get("configurable", {}).get(_KEY)

@@ -10,8 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from coldagent.conversation.calls import Call, calls_in, pending, with_calls, without_open_calls
-from coldagent.conversation.pending_write import Addition, StaleError
-from coldagent.conversation.turn import Status, Turn, index_of, new_turn_id
+from coldagent.conversation.pending_write import PendingWrite, StaleError
+from coldagent.conversation.turn import Status, StoredTurn, index_of, new_turn_id
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, shielded
 from coldagent.memory.history import History
@@ -19,8 +19,8 @@ from coldagent.prompt.budget import WindowEdge
 from coldagent.response import Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval
-from coldagent.turn.parent import Oversight
-from coldagent.turn.start import Opening, saved_request
+from coldagent.turn.parent import ParentTurn
+from coldagent.turn.start import TurnStart, saved_request
 from coldagent.turn.stored_form import StoredForm
 
 SUMMARY_CALLS = 4
@@ -34,17 +34,17 @@ class Recorder:
     def __init__(
         self,
         history: History | None,
-        start: Opening,
+        start: TurnStart,
         form: StoredForm,
         edge: WindowEdge,
         replies: list[AIMessage],
-        parent: Oversight | None = None,
+        parent: ParentTurn | None = None,
         summary_calls: int = SUMMARY_CALLS,
     ) -> None:
         """`history` is None for a stateless agent. The summary's model calls join `replies`."""
         self._history, self._start, self._form, self._edge = history, start, form, edge
         self._replies, self._parent, self._summary_calls = replies, parent, summary_calls
-        self._addition, self._borrowed = start.addition, start.borrowed
+        self._pending_write, self._borrowed = start.pending_write, start.borrowed
         self._can_rewrite = bool(history and history.log.store.can_trim)
         self._has_started_calls = self._has_written = self._has_ended = False
         self._answer: AIMessage | None = None
@@ -67,7 +67,7 @@ class Recorder:
 
     def finish(
         self, answer: AIMessage | None, status: Status, config: RunnableConfig
-    ) -> Flow[Turn | None]:
+    ) -> Flow[StoredTurn | None]:
         """The turn as it is stored, or None if it is not."""
         request, steps = self._start.request, approval.reopened(self._start.state.steps)
         self._has_ended = True
@@ -113,7 +113,7 @@ class Recorder:
         answer: AIMessage | None,
         status: Status,
         config: RunnableConfig,
-    ) -> Flow[Turn | None]:
+    ) -> Flow[StoredTurn | None]:
         try:
             return (yield from self._write(steps, answer, status, config))
         except StaleError:
@@ -127,7 +127,7 @@ class Recorder:
         answer: AIMessage | None,
         status: Status,
         config: RunnableConfig,
-    ) -> Flow[Turn | None]:
+    ) -> Flow[StoredTurn | None]:
         if self._parent and self._parent.delegation:  # the parent's turn waits in its place
             self._parent.delegation.steps = self._form.steps(steps)
             if pending(steps) and not self._has_started_calls:
@@ -140,21 +140,21 @@ class Recorder:
         answer: AIMessage | None,
         status: Status,
         config: RunnableConfig,
-    ) -> Flow[Turn | None]:
-        history, parent, addition = self._history, self._parent, self._addition
+    ) -> Flow[StoredTurn | None]:
+        history, parent, pending_write = self._history, self._parent, self._pending_write
         can_wait = not (parent and parent.delegation)
         if not history or (parent and (yield from parent.was_erased())):
             return None
         # Turns are replaced only once there is an answer. Until then, borrowed steps stay theirs.
-        if addition.replaces and not answer:
-            addition = replace(addition, replaces=(), will_replace=True, summaries=())
-        own_steps = steps[self._borrowed :] if addition.will_replace else steps
+        if pending_write.replaces and not answer:
+            pending_write = replace(pending_write, replaces=(), will_replace=True, summaries=())
+        own_steps = steps[self._borrowed :] if pending_write.will_replace else steps
         turn = self._turn(own_steps, answer, status, can_wait)
-        addition, summaries = yield from history.keeper.with_cut(
+        pending_write, summaries = yield from history.policy.evict_and_summarize(
             history.log,
             replace(
-                addition,
-                turns=[*map(self._form.earlier, addition.turns), turn],
+                pending_write,
+                turns=[*map(self._form.earlier, pending_write.turns), turn],
                 trims=self._has_ended,
             ),
             self._edge,
@@ -162,30 +162,30 @@ class Recorder:
             self._summary_calls if status == "complete" else 0,
         )
         self._replies += summaries
-        addition.turns[-1].usage = sum(map(Usage.of, self._replies), self._start.turn.usage)
+        pending_write.turns[-1].usage = sum(map(Usage.of, self._replies), self._start.turn.usage)
         # If it were cancelled halfway, no one would know whether the store has it.
-        return (yield from shielded(self._save(history, addition, answer)))
+        return (yield from shielded(self._save(history, pending_write, answer)))
 
     def _save(
-        self, history: History, addition: Addition, answer: AIMessage | None
-    ) -> Flow[Turn | None]:
+        self, history: History, pending_write: PendingWrite, answer: AIMessage | None
+    ) -> Flow[StoredTurn | None]:
         try:
-            stored = yield from history.save(addition)
+            stored = yield from history.save(pending_write)
         except StoreError:
-            unconfirmed = *addition.unconfirmed, addition.turns[-1].version
-            self._addition = replace(self._addition, unconfirmed=unconfirmed)
+            unconfirmed = *pending_write.unconfirmed, pending_write.turns[-1].version
+            self._pending_write = replace(self._pending_write, unconfirmed=unconfirmed)
             raise
         if not stored:
             return None
-        replaces = self._addition.replaces if addition.will_replace else ()
-        self._addition = Addition(stored.tail, [], stored.turn, replaces)
+        replaces = self._pending_write.replaces if pending_write.will_replace else ()
+        self._pending_write = PendingWrite(stored.snapshot, [], stored.turn, replaces)
         self._has_written = True
         self._answer = answer
         return stored.turn
 
     def _turn(
         self, steps: list[BaseMessage], answer: AIMessage | None, status: Status, can_wait: bool
-    ) -> Turn:
+    ) -> StoredTurn:
         start, duration = self._start, 0.0
         messages, fingerprint = self._form.turn(steps, answer, status, can_wait, self._can_rewrite)
         if status != "complete" and start.turn.created_at:
@@ -201,15 +201,15 @@ class Recorder:
             version=new_id(),
         )
 
-    def _write_apart(self, answer: AIMessage | None, status: Status) -> Flow[Turn | None]:
+    def _write_apart(self, answer: AIMessage | None, status: Status) -> Flow[StoredTurn | None]:
         """Another request has the turn and its steps. This answer becomes a turn of its own."""
         if not (self._history and answer):
             return None
-        tail = yield from self._history.load()
-        if index_of(self._start.turn.id, tail.turns) < 0:  # it was undone, or replaced
+        snapshot = yield from self._history.load()
+        if index_of(self._start.turn.id, snapshot.turns) < 0:  # it was undone, or replaced
             return None
-        self._start.turn = replace(self._start.turn, id=new_turn_id(tail.cursor.end))
-        self._addition = Addition(tail, [])
+        self._start.turn = replace(self._start.turn, id=new_turn_id(snapshot.cursor.end))
+        self._pending_write = PendingWrite(snapshot, [])
         return (yield from self._write_own_log([], answer, status, {}))
 
 
@@ -223,18 +223,18 @@ def _add_outcomes(history: History, steps: Sequence[BaseMessage]) -> Flow[None]:
         return replace(outcomes[call.id], provider_id=call.provider_id, at=call.at)
 
     for _ in history.log.attempts():
-        tail = yield from history.load()
-        for turn in history.own_turns(tail):
+        snapshot = yield from history.load()
+        for turn in history.own_turns(snapshot):
             if (messages := with_calls(turn.messages, with_outcome)) != turn.messages:
                 updated = replace(turn, messages=messages, version=new_id())
                 with suppress(StaleError):
-                    yield from history.save(Addition(tail, [updated], continues=turn))
+                    yield from history.save(PendingWrite(snapshot, [updated], continues=turn))
                 break
         else:
             return
 
 
-def _quietly(write: Flow[Turn | None]) -> Flow[None]:
+def _quietly(write: Flow[StoredTurn | None]) -> Flow[None]:
     """The caller must get the error that ended the turn, and not this write's."""
     try:
         yield from write

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn
 from coldagent.messages.content import text_of
 from coldagent.text.redaction import Redactor
 
 
-def not_yet_stored(sent: list[Turn], stored: Sequence[Turn], redactor: Redactor) -> list[Turn]:
+def not_yet_stored(
+    sent: list[StoredTurn], stored: Sequence[StoredTurn], redactor: Redactor
+) -> list[StoredTurn]:
     """Those after the last that the store has. Earlier ones may since have left it."""
     answers: dict[str, list[str]] = {}
     for turn in stored if sent else ():
@@ -20,7 +22,7 @@ def not_yet_stored(sent: list[Turn], stored: Sequence[Turn], redactor: Redactor)
     return sent
 
 
-def _said(turn: Turn, index: int) -> str:
+def _said(turn: StoredTurn, index: int) -> str:
     """Its first or last words. A turn without an answer has no last ones."""
     message = turn.messages[index]
     return text_of(message).strip() if index == 0 or message.type == "ai" else ""

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from coldagent.flow import Emitting
 from coldagent.messages.content import without_media
-from coldagent.prompt.budget import Budget, Material, Prompt
+from coldagent.prompt.budget import Budget, Prompt, PromptParts
 from coldagent.providers.refusals import refusal_of
 
 E = TypeVar("E")
@@ -18,7 +18,7 @@ logger = logging.getLogger("coldagent")
 def retry_with_smaller_prompt(
     ask: Callable[[Prompt], Emitting[E, T]],
     budget: Budget,
-    material: Material,
+    parts: PromptParts,
     prompt: Prompt,
     can_repeat: Callable[[], bool] = lambda: True,
 ) -> Emitting[E, tuple[T, Prompt]]:
@@ -32,16 +32,14 @@ def retry_with_smaller_prompt(
             if not (can_repeat() and (refusal := refusal_of(error))):
                 raise
             first_error = first_error or error
-        has_media = any(
-            without_media(m) is not m for m in (*prompt.window.messages, *material.steps)
-        )
+        has_media = any(without_media(m) is not m for m in (*prompt.window.messages, *parts.steps))
         if has_media and refusal != "too long":
-            material, smaller = material.without_media(), None
-            less: Prompt | None = budget.prompt(material)
+            parts, smaller = parts.without_media(), None
+            less: Prompt | None = budget.prompt(parts)
         elif refusal == "perhaps for its media":
             less = None
         else:
-            smaller = smaller or budget.smaller(material, prompt)
+            smaller = smaller or budget.smaller(parts, prompt)
             less = next((each for each in smaller if each.messages != prompt.messages), None)
         if not less:
             raise first_error

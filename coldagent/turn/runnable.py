@@ -11,16 +11,16 @@ from coldagent import flow
 from coldagent.events import Output, TextEvent
 from coldagent.request import RequestLike, parse_request
 from coldagent.response import ChatResponse
-from coldagent.turn.blueprint import Assistant
+from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.engine import Engine
 
 
 class TurnRunnable(Runnable[RequestLike, AIMessage]):
     """Takes its history from the config, where `TurnWithHistory` puts it."""
 
-    def __init__(self, assistant: Assistant) -> None:
-        self.name = assistant.name
-        self.assistant = assistant
+    def __init__(self, blueprint: AgentBlueprint) -> None:
+        self.name = blueprint.name
+        self.blueprint = blueprint
 
     def invoke(
         self, input: RequestLike, config: RunnableConfig | None = None, **kwargs: Any
@@ -55,7 +55,7 @@ class TurnRunnable(Runnable[RequestLike, AIMessage]):
         streaming: bool,
     ) -> flow.Emitting[Output, ChatResponse]:
         history = config["configurable"]["message_history"]
-        return Engine(self.assistant, history, parse_request(request, kwargs), config).run(
+        return Engine(self.blueprint, history, parse_request(request, kwargs), config).run(
             streaming=streaming
         )
 

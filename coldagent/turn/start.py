@@ -17,9 +17,9 @@ from coldagent.conversation.calls import (
     without_open_calls,
 )
 from coldagent.conversation.holds import retry_deadline
-from coldagent.conversation.log import Tail
-from coldagent.conversation.pending_write import Addition, StaleError, approved_parts
-from coldagent.conversation.turn import Turn, as_sent, index_of, new_turn_id, position_in
+from coldagent.conversation.log import Snapshot
+from coldagent.conversation.pending_write import PendingWrite, StaleError, approved_parts
+from coldagent.conversation.turn import StoredTurn, as_sent, index_of, new_turn_id, position_in
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
@@ -35,15 +35,15 @@ from coldagent.turn.state import TurnState, tool_steps
 
 
 @dataclass
-class Opening:
+class TurnStart:
     """What a turn starts from."""
 
     request: Request
-    turn: Turn
+    turn: StoredTurn
     """Its id, time and metadata. Its messages are in `state`."""
     state: TurnState
-    addition: Addition
-    past: Tail
+    pending_write: PendingWrite
+    past: Snapshot
     """The conversation that the turn follows."""
     borrowed: int = 0
     """How many of its first steps are those of the turn that it regenerates."""
@@ -58,21 +58,21 @@ def for_question(
     config: RunnableConfig,
     writes: bool,
     delegated_steps: Sequence[BaseMessage] = (),
-) -> Flow[Opening]:
+) -> Flow[TurnStart]:
     """`delegated_steps` are this turn's, if they have waited in the turn of a parent agent."""
     task = graph.task_in(config)
     for _ in history.log.attempts():
-        tail = yield from history.load(request.replace)
-        past, replaced = _split(history, tail, request.replace)
-        *earlier, turn = history.turns_from(request.messages, tail.cursor.end)
-        earlier, own = not_yet_stored(earlier, past.turns, redactor), history.own_turns(tail)
+        snapshot = yield from history.load(request.replace)
+        past, replaced = _split(history, snapshot, request.replace)
+        *earlier, turn = history.turns_from(request.messages, snapshot.cursor.end)
+        earlier, own = not_yet_stored(earlier, past.turns, redactor), history.own_turns(snapshot)
         paused = _paused(own, task, delegated_steps)
         old = paused or (None if earlier else _retried(own, turn.messages[0]))
         unanswered = [each for each in own if each.request and each is not old]
         if not (writes and unanswered):
             break
         with suppress(StaleError):
-            yield from _end_waiting(history, tail, unanswered[0], unanswered[0] in replaced)
+            yield from _end_waiting(history, snapshot, unanswered[0], unanswered[0] in replaced)
 
     question, metadata = turn.messages, redactor.value(request.metadata or {})
     replaced = [each for each in replaced if each is not old]
@@ -92,60 +92,62 @@ def for_question(
         steps = borrowed + (_steps_that_ran(old) if old else [])
         state = TurnState(question, steps, len(steps))
     turn = replace(turn, metadata=turn.metadata | metadata)
-    addition = Addition(tail, earlier, old, replaced)
-    return Opening(
-        request, turn, state, addition, _past(past, addition, state), len(borrowed), task
+    pending_write = PendingWrite(snapshot, earlier, old, replaced)
+    return TurnStart(
+        request, turn, state, pending_write, _past(past, pending_write, state), len(borrowed), task
     )
 
 
-def for_running(history: History, request: Request, turn_id: str, carried: int) -> Flow[Opening]:
+def for_running(history: History, request: Request, turn_id: str, carried: int) -> Flow[TurnStart]:
     """A turn that `for_question` opened with `carried` steps, and that may since be stored."""
-    tail = yield from history.load()
-    if index_of(turn_id, tail.turns) < 0 and (position_in(turn_id) or 0) < tail.start:
-        tail = yield from history.load(turn_id)
-    *earlier, turn = history.turns_from(request.messages, tail.cursor.end)
-    old = next((each for each in tail.turns if each.id == turn_id), None)
-    earlier = [] if old else not_yet_stored(earlier, tail.turns, history.redactor)
+    snapshot = yield from history.load()
+    if index_of(turn_id, snapshot.turns) < 0 and (position_in(turn_id) or 0) < snapshot.start:
+        snapshot = yield from history.load(turn_id)
+    *earlier, turn = history.turns_from(request.messages, snapshot.cursor.end)
+    old = next((each for each in snapshot.turns if each.id == turn_id), None)
+    earlier = [] if old else not_yet_stored(earlier, snapshot.turns, history.redactor)
     state = TurnState(turn.messages, _steps_that_ran(old)[:carried] if old else [])
-    addition = Addition(tail, earlier, old)
+    pending_write = PendingWrite(snapshot, earlier, old)
     turn = replace(old or turn, id=turn_id)
-    return Opening(request, turn, state, addition, _past(tail, addition, state))
+    return TurnStart(request, turn, state, pending_write, _past(snapshot, pending_write, state))
 
 
 def without_history(
     history: History, request: Request, delegated_steps: Sequence[BaseMessage]
-) -> Flow[Opening]:
+) -> Flow[TurnStart]:
     """A stateless agent sends a request's messages as they are, and stores nothing."""
     if request.replace:
         raise unknown_turn()
-    tail = yield from history.load()
+    snapshot = yield from history.load()
     state = delegated(as_sent(request.messages), delegated_steps)
-    turn = Turn(new_turn_id(0), state.question, created_at=datetime.now(UTC))
-    return Opening(request, turn, state, Addition(tail, []), tail._replace(turns=[]))
+    turn = StoredTurn(new_turn_id(0), state.question, created_at=datetime.now(UTC))
+    return TurnStart(request, turn, state, PendingWrite(snapshot, []), snapshot._replace(turns=[]))
 
 
-def for_answers(history: History, request: Request) -> Flow[Opening]:
-    answers, tail = request.answers or {}, (yield from history.load())
-    saved = dict(approval.turn_waiting_for(answers, history.own_turns(tail)).request or {})
+def for_answers(history: History, request: Request) -> Flow[TurnStart]:
+    answers, snapshot = request.answers or {}, (yield from history.load())
+    saved = dict(approval.turn_waiting_for(answers, history.own_turns(snapshot)).request or {})
     inherited, is_regenerated = saved.pop("inherited", 0), saved.pop("regenerates", False)
     saved.pop("task", None)
     saved["schema"] = named_schema(saved["schema"])
     request = replace(request, **saved)
-    past, replaced = tail, list[Turn]()
+    past, replaced = snapshot, list[StoredTurn]()
     if request.replace:
         with suppress(RequestError):  # it has gone already
-            tail = yield from history.load(request.replace)
-            past, replaced = _split(history, tail, request.replace)
-    turn = approval.turn_waiting_for(answers, history.own_turns(tail))
+            snapshot = yield from history.load(request.replace)
+            past, replaced = _split(history, snapshot, request.replace)
+    turn = approval.turn_waiting_for(answers, history.own_turns(snapshot))
     replaced = [each for each in replaced if each.start < turn.start]
     borrowed = _approved_steps(replaced[0]) if replaced and is_regenerated else []
     steps = borrowed + approval.answered(turn.messages[1:], answers)
     state = TurnState(turn.messages[:1], steps, len(borrowed) + inherited)
-    addition = Addition(tail, [], turn, replaced)
-    return Opening(request, turn, state, addition, _past(past, addition, state), len(borrowed))
+    pending_write = PendingWrite(snapshot, [], turn, replaced)
+    return TurnStart(
+        request, turn, state, pending_write, _past(past, pending_write, state), len(borrowed)
+    )
 
 
-def saved_request(start: Opening, redactor: Redactor) -> dict[str, Any]:
+def saved_request(start: TurnStart, redactor: Redactor) -> dict[str, Any]:
     """What `for_answers` needs in order to go on."""
     request = start.request
     saved = {
@@ -169,32 +171,36 @@ def delegated(question: list[BaseMessage], steps: Sequence[BaseMessage]) -> Turn
     return TurnState(question, list(steps), len(steps) if is_retry else 0)
 
 
-def _split(history: History, tail: Tail, turn_id: str | None) -> tuple[Tail, list[Turn]]:
+def _split(
+    history: History, snapshot: Snapshot, turn_id: str | None
+) -> tuple[Snapshot, list[StoredTurn]]:
     """What comes before that turn, and the caller's turns from it on."""
     if turn_id is None:
-        return tail, []
+        return snapshot, []
     if not history.log.store.can_trim:
         raise RequestError("replace: a custom store cannot remove a turn.")
-    if (at := index_of(turn_id, tail.turns)) < 0 or tail.turns[at].member != history.member:
+    if (at := index_of(turn_id, snapshot.turns)) < 0 or snapshot.turns[at].member != history.member:
         raise unknown_turn()
-    return tail.before(at), [turn for turn in tail.turns[at:] if turn.member == history.member]
+    return snapshot.before(at), [
+        turn for turn in snapshot.turns[at:] if turn.member == history.member
+    ]
 
 
-def _past(before: Tail, addition: Addition, state: TurnState) -> Tail:
+def _past(before: Snapshot, pending_write: PendingWrite, state: TurnState) -> Snapshot:
     """The history as it will be once the turn is stored."""
-    old = addition.continues
-    if not (old or addition.replaces or addition.turns):
+    old = pending_write.continues
+    if not (old or pending_write.replaces or pending_write.turns):
         return before
     turns = [turn for turn in before.turns if turn is not old]
     window_from = turns[-1].window_from if turns else None
-    for part in approved_parts(addition.replaces, state.steps):
+    for part in approved_parts(pending_write.replaces, state.steps):
         turns.append(replace(part, window_from=window_from))
-    return before._replace(turns=[*turns, *addition.turns])
+    return before._replace(turns=[*turns, *pending_write.turns])
 
 
 def _paused(
-    turns: list[Turn], task: str | None, delegated_steps: Sequence[BaseMessage]
-) -> Turn | None:
+    turns: list[StoredTurn], task: str | None, delegated_steps: Sequence[BaseMessage]
+) -> StoredTurn | None:
     """The turn that waits for this graph task, or whose steps a parent agent has handed back."""
     if not (task or delegated_steps):
         return None
@@ -209,7 +215,7 @@ def _paused(
     return None
 
 
-def _retried(turns: list[Turn], question: BaseMessage) -> Turn | None:
+def _retried(turns: list[StoredTurn], question: BaseMessage) -> StoredTurn | None:
     """The turn that was asked last, if it is unfinished and this question repeats it in time."""
     unfinished = [turn for turn in turns if turn.status != "complete" and turn.created_at]
     if not unfinished:
@@ -224,20 +230,20 @@ def _retried(turns: list[Turn], question: BaseMessage) -> Turn | None:
     return turn if time.time() < retry_deadline(turn) and _has_question(turn, question) else None
 
 
-def _asked_at(turn: Turn) -> float:
+def _asked_at(turn: StoredTurn) -> float:
     return turn.created_at.timestamp() if turn.created_at else 0
 
 
-def _has_question(turn: Turn, question: BaseMessage) -> bool:
+def _has_question(turn: StoredTurn, question: BaseMessage) -> bool:
     return is_same(question.content, turn.messages[0].content, turn.fingerprint)
 
 
-def _approved_steps(turn: Turn) -> list[BaseMessage]:
+def _approved_steps(turn: StoredTurn) -> list[BaseMessage]:
     """A turn's steps if an approved call ran in it, since that must not happen again."""
     return _steps_that_ran(turn) if any(map(has_approved_effect, calls_in(turn.messages))) else []
 
 
-def _steps_that_ran(turn: Turn) -> list[BaseMessage]:
+def _steps_that_ran(turn: StoredTurn) -> list[BaseMessage]:
     """Without a last round in which nothing ran, so that the model asks for it again."""
     steps = without_open_calls(tool_steps(turn.messages))
     last = latest_round(steps)
@@ -246,7 +252,9 @@ def _steps_that_ran(turn: Turn) -> list[BaseMessage]:
     return steps
 
 
-def _end_waiting(history: History, tail: Tail, turn: Turn, is_replaced: bool) -> Flow[None]:
+def _end_waiting(
+    history: History, snapshot: Snapshot, turn: StoredTurn, is_replaced: bool
+) -> Flow[None]:
     end = without_open_calls if is_replaced else approval.declined_by_a_new_message
     ended = replace(turn, messages=end(turn.messages), request=None, version=new_id())
-    yield from history.save(Addition(tail, [ended], continues=turn, trims=False))
+    yield from history.save(PendingWrite(snapshot, [ended], continues=turn, trims=False))

@@ -6,24 +6,24 @@ from dataclasses import replace
 from langchain_core.messages import AIMessage, BaseMessage
 
 from coldagent.conversation.calls import Call, calls_in, has_approved_effect, with_calls
-from coldagent.conversation.turn import Status, Turn
+from coldagent.conversation.turn import Status, StoredTurn
 from coldagent.messages.content import calls_of, for_storage, with_text
 from coldagent.text.fingerprints import fingerprint
 from coldagent.text.redaction import Redactor
-from coldagent.turn.start import Opening
+from coldagent.turn.start import TurnStart
 from coldagent.turn.state import tool_steps
 
 
 class StoredForm:
     """Converts one turn's messages for each of its writes."""
 
-    def __init__(self, start: Opening, redactor: Redactor, hides_remarks: bool = False) -> None:
+    def __init__(self, start: TurnStart, redactor: Redactor, hides_remarks: bool = False) -> None:
         """Remarks are what the model says beside its calls, unseen by output guardrails."""
         self.redactor, self._hides_remarks = redactor, hides_remarks
         self._question, self._fingerprint = start.state.question[-1], start.turn.fingerprint
         self._converted: dict[tuple[int, bool], tuple[BaseMessage, BaseMessage]] = {}
 
-    def earlier(self, turn: Turn) -> Turn:
+    def earlier(self, turn: StoredTurn) -> StoredTurn:
         """A turn that came with the request."""
         return replace(turn, messages=[self._message(each, True) for each in turn.messages])
 

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from coldagent.request import Caller
     from coldagent.tools.toolbox import Toolbox
-    from coldagent.turn.parent import Oversight
+    from coldagent.turn.parent import ParentTurn
     from coldagent.turn.recorder import Recorder
     from coldagent.turn.state import TurnState
 
@@ -48,7 +48,7 @@ class ToolRounds:
     state: TurnState
     recorder: Recorder
     caller: Caller
-    oversight: Oversight
+    as_parent: ParentTurn
     executions: list[ToolExecution]
     stop: Stop | None
 
@@ -56,7 +56,7 @@ class ToolRounds:
         self, reply: AIMessage, broken: Collection[str], config: RunnableConfig
     ) -> Emitting[Event, None]:
         """Answer a reply's calls. `broken` has the provider's ids of those with bad arguments."""
-        calls = self.state.begin_round(reply, self.oversight.redactor)
+        calls = self.state.begin_round(reply, self.as_parent.redactor)
         return self._answer(calls, config, broken)
 
     def go_on(self, config: RunnableConfig) -> Emitting[Event, None]:
@@ -110,7 +110,7 @@ class ToolRounds:
 
     def _result_without_running(self, call: Call, broken: Collection[str]) -> Flow[Call | None]:
         """The call with its result, or waiting for approval. None if it is ready as it is."""
-        oversight, asked = self.oversight, call.as_asked
+        as_parent, asked = self.as_parent, call.as_asked
         if call.state in ("approved", "declined"):
             return None
         if call.provider_id in broken:
@@ -129,13 +129,13 @@ class ToolRounds:
                     )
                 break
         verdict = yield from self.toolbox.verdict(
-            asked, self.caller, oversight.approvers, oversight.gates
+            asked, self.caller, as_parent.approvers, as_parent.needs_approval
         )
         if verdict == "run":
             return call
         if verdict != "ask":
             return call.finished(verdict)
-        if oversight.can_pause:
+        if as_parent.can_pause:
             return call.moved_to("waiting")
         reason = "This call needs the user's approval, which cannot be asked for here."
         return call.finished(failure(asked, reason))
@@ -157,7 +157,7 @@ class ToolRounds:
         delegation = None
         if isinstance(self.toolbox.tool_named(call.name), DelegationTool):
             delegation = Delegation(list(call.delegate_steps))
-        for_tool = self.oversight._replace(delegation=delegation).added_to(config, self.caller)
+        for_tool = self.as_parent._replace(delegation=delegation).added_to(config, self.caller)
         try:
             result, exception = yield from self.toolbox.run(call.as_asked, self.caller, for_tool)
         except BaseException as error:

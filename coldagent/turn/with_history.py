@@ -13,9 +13,9 @@ from langchain_core.runnables.history import RunnableWithMessageHistory
 from coldagent.errors import RequestError
 from coldagent.memory.history import History
 from coldagent.request import OMITTED, Id, RequestLike, UserId, parse_request
-from coldagent.turn.blueprint import Assistant
+from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.engine import Engine
-from coldagent.turn.parent import oversight_in
+from coldagent.turn.parent import parent_in
 from coldagent.turn.runnable import TurnRunnable
 
 _SPECS = [
@@ -36,7 +36,7 @@ class TurnWithHistory(RunnableWithMessageHistory):
     needs_session: bool
 
     def __init__(
-        self, assistant: Assistant, history: Callable[..., History], needs_session: bool
+        self, blueprint: AgentBlueprint, history: Callable[..., History], needs_session: bool
     ) -> None:
         def get_session_history(session_id: Any, conversation_id: Any = None) -> History:
             return history(session_id, conversation_id)
@@ -44,7 +44,7 @@ class TurnWithHistory(RunnableWithMessageHistory):
         # Not the stock constructor, which builds that pipeline and warns of its deprecation.
         RunnableBindingBase.__init__(
             self,
-            bound=TurnRunnable(assistant),
+            bound=TurnRunnable(blueprint),
             get_session_history=get_session_history,
             history_factory_config=_SPECS,
             needs_session=needs_session,
@@ -62,8 +62,8 @@ class TurnWithHistory(RunnableWithMessageHistory):
         history = self.get_session_history(*caller_ids(user_id, conversation, config))
         if config:  # as `invoke` does, so that a turn inside a tool stays under its parent
             config = merge_configs(ensure_config(), config)
-        assistant = cast("TurnRunnable", self.bound).assistant
-        return Engine(assistant, cast("History", history), parse_request(request, options), config)
+        blueprint = cast("TurnRunnable", self.bound).blueprint
+        return Engine(blueprint, cast("History", history), parse_request(request, options), config)
 
     @property
     def OutputType(self) -> Any:
@@ -90,7 +90,7 @@ def caller_ids(
         config = merge_configs(ensure_config(), config) if config else ensure_config()
     if not config:
         return user_id, conversation
-    given, parent = config.get("configurable", {}), oversight_in(config)
+    given, parent = config.get("configurable", {}), parent_in(config)
     if user_id is OMITTED and not (parent and parent.is_anonymous):
         user_id = given.get("session_id", OMITTED)
     return user_id, given.get("conversation_id") if conversation is None else conversation

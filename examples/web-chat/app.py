@@ -16,7 +16,7 @@ from langchain_core.exceptions import ModelError
 from starlette.types import Receive, Scope, Send
 
 from coldagent import Agent, Caller, ColdAgentError, RequestError
-from coldagent.conversation.turn import Turn
+from coldagent.conversation.turn import StoredTurn as Turn
 from coldagent.streams import AsyncChatStream
 
 PAGE_SIZE = 20

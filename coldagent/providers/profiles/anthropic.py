@@ -11,13 +11,13 @@ from coldagent.providers.profiles.base import (
     STANDARD,
     Arguments,
     Fields,
-    Profile,
+    ProviderProfile,
     marked,
     same,
 )
 
 
-class Anthropic(Profile):
+class Anthropic(ProviderProfile):
     """This profile is for Anthropic's Messages API."""
 
     name = extra = "anthropic"

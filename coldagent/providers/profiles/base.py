@@ -38,7 +38,7 @@ def marked(messages: list[BaseMessage], places: list[int], mark: Fields) -> list
     return sent
 
 
-class Profile:
+class ProviderProfile:
     """A profile says what one provider takes and needs."""
 
     name = ""

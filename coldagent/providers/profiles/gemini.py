@@ -6,12 +6,19 @@ from typing import Any
 
 from coldagent.providers.http.connections import ssl_context
 from coldagent.providers.http.wiring import peek, rebuilt, transport_arguments
-from coldagent.providers.profiles.base import PENALTIES, STANDARD, Arguments, Fields, Profile, same
+from coldagent.providers.profiles.base import (
+    PENALTIES,
+    STANDARD,
+    Arguments,
+    Fields,
+    ProviderProfile,
+    same,
+)
 
 _GEMINI_3_ON = re.compile(r"gemini-([3-9]|\d\d)")
 
 
-class Gemini(Profile):
+class Gemini(ProviderProfile):
     """This profile is for Gemini, through Google's API or Vertex AI."""
 
     name = extra = "gemini"

@@ -1,11 +1,11 @@
 """The profile of a Hugging Face model in this process."""
 
-from coldagent.providers.profiles.base import Profile, same
+from coldagent.providers.profiles.base import ProviderProfile, same
 
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-class Local(Profile):
+class Local(ProviderProfile):
     """This profile is for `LocalChatModel`."""
 
     name = extra = "local"

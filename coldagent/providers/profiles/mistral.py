@@ -12,13 +12,13 @@ from coldagent.providers.profiles.base import (
     STANDARD,
     Arguments,
     Fields,
-    Profile,
+    ProviderProfile,
 )
 
 _CLIENT_SETTINGS = "base_url", "headers", "params", "auth", "timeout", "event_hooks"
 
 
-class Mistral(Profile):
+class Mistral(ProviderProfile):
     """This profile is for Mistral's API."""
 
     name = extra = "mistral"

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 from langchain_core.messages import AIMessage
 
 from coldagent.providers.http.wiring import rebuilt, transport_arguments
-from coldagent.providers.profiles.base import Arguments, Fields, Profile, same
+from coldagent.providers.profiles.base import Arguments, Fields, ProviderProfile, same
 
 
-class Ollama(Profile):
+class Ollama(ProviderProfile):
     """This profile is for Ollama's own API, on a server of the app's or at ollama.com."""
 
     name = extra = "ollama"

@@ -19,7 +19,7 @@ from coldagent.providers.profiles.base import (
     STANDARD,
     Arguments,
     Fields,
-    Profile,
+    ProviderProfile,
     marked,
     refuse,
     same,
@@ -34,7 +34,7 @@ _NOT_IN_RESPONSES_API = "stop", "seed", "presence_penalty", "frequency_penalty"
 logger = logging.getLogger("coldagent")
 
 
-class OpenAI(Profile):
+class OpenAI(ProviderProfile):
     """This profile is for OpenAI's Chat Completions and Responses APIs, on any server."""
 
     name = "openai"

@@ -40,7 +40,7 @@ _OPTIONS = {
 }
 
 
-class Layout(NamedTuple):
+class ClusterLayout(NamedTuple):
     """A Cluster's masters, and the slots of each. Any other server is the one node None."""
 
     nodes: tuple[str | None, ...] = (None,)
@@ -70,10 +70,10 @@ class Clients(ABC):
         except redis.exceptions.NoScriptError:
             return (yield from self._do(_send, "EVAL", script.source, *rest))
 
-    def layout(self) -> Flow[Layout]:
+    def layout(self) -> Flow[ClusterLayout]:
         """Waits while a slot is half moved, when its keys may be on a node that is not listed."""
         if not (nodes := (yield from self._do(_nodes_manager))):
-            return Layout()
+            return ClusterLayout()
         began = time.monotonic()
         while True:
             yield from self._do(lambda client: nodes.initialize())
@@ -84,7 +84,7 @@ class Clients(ABC):
                 known = yield from self._do(_cluster_nodes, master)
                 reports += [each for each in known.values() if "myself" in each["flags"]]
             if not any(report["migrations"] for report in reports):
-                return Layout(tuple(masters), [report["slots"] for report in reports])
+                return ClusterLayout(tuple(masters), [report["slots"] for report in reports])
             yield from self._wait_for_slot(began)
 
     def scan(self, node: str | None, cursor: int, pattern: str) -> Flow[tuple[int, list[bytes]]]:
