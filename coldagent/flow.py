@@ -1,7 +1,18 @@
-"""Logic written once, as a generator without I/O, and the drivers that run it.
+"""Logic that is written once for sync, async and streaming callers, and the drivers that run it.
 
-A flow yields a `Step` when it needs I/O and is resumed with the result or the exception. An
-emitting flow also yields events, which `stream` and `astream` pass on and `run` and `arun` skip.
+A *flow* is a generator that does no I/O itself. When it needs some, it yields a `Step`, which holds
+the blocking and the awaitable form of one call. The driver makes that call and sends back its
+result, or throws its exception into the flow:
+
+    def answer(model, prompt) -> Flow[str]:
+        reply = yield from either(model.invoke, model.ainvoke, prompt)
+        return reply.text
+
+    run(answer(model, prompt))         # calls model.invoke
+    await arun(answer(model, prompt))  # awaits model.ainvoke
+
+An `Emitting` flow also yields events. `stream` and `astream` pass them on, and the other
+drivers skip them.
 """
 
 import asyncio
@@ -10,8 +21,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Gene
 from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial, wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from functools import partial, update_wrapper
+from types import NoneType
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, get_args
 
 from langchain_core.runnables.config import ContextThreadPoolExecutor
 
@@ -41,11 +53,13 @@ class AbandonedError(BaseException):
 
 
 class _Finished(NamedTuple):
+    """What a flow returned, as distinct from an event that it yielded."""
+
     result: Any
 
 
 _background = PerProcess(LoopThread)
-_threads = PerProcess(lambda: ContextThreadPoolExecutor(MAX_THREADS))  # asyncio's own are few
+_threads = PerProcess(lambda: ContextThreadPoolExecutor(MAX_THREADS))  # asyncio's pool is too small
 
 
 def either(
@@ -247,18 +261,35 @@ async def astream(flow: Emitting[E, Any]) -> AsyncGenerator[E]:
 def sync_form(start: Callable[P, Flow[T]]) -> Callable[P, T]:
     """The ordinary function that runs a flow."""
 
-    @wraps(start)
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
         return run(start(*args, **kwargs))
 
+    _describe(function, start, prefix="")
     return function
 
 
 def async_form(start: Callable[P, Flow[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """The coroutine function that runs a flow."""
 
-    @wraps(start)
     async def function(*args: P.args, **kwargs: P.kwargs) -> T:
         return await arun(start(*args, **kwargs))
 
+    _describe(function, start, prefix="a")
     return function
+
+
+def _describe(function: Any, start: Any, prefix: str) -> None:
+    """Let `help()` show `export(...) -> dict` for the flow `_export(...) -> Flow[dict]`."""
+    update_wrapper(function, start)
+    function.__name__ = prefix + start.__name__.removeprefix("_")
+    function.__qualname__ = start.__qualname__.removesuffix(start.__name__) + function.__name__
+    signature = inspect.signature(start)
+    returns = signature.return_annotation
+    if isinstance(returns, str):  # under `from __future__ import annotations`
+        returns = returns.partition("[")[2].removesuffix("]")
+    else:
+        returns = get_args(returns)[-1]
+    function.__signature__ = signature.replace(
+        return_annotation=None if returns is NoneType else returns
+    )
+    function.__annotations__ = {**start.__annotations__, "return": returns}
