@@ -18,17 +18,50 @@ if TYPE_CHECKING:
     from coldagent.agent import Agent
     from coldagent.chat_model import ChatModel
     from coldagent.config.settings import Settings
+    from coldagent.events import Event, ReasoningEvent, TextEvent, ToolCallEvent, ToolResultEvent
+    from coldagent.memory.api import Memory
+    from coldagent.memory.history import History
+    from coldagent.memory.preferences import Preferences
     from coldagent.request import Caller
-    from coldagent.response import ChatResponse
+    from coldagent.response import (
+        ChatResponse,
+        Conversation,
+        PendingCall,
+        Preview,
+        SearchHit,
+        ToolExecution,
+        Turn,
+        TurnCall,
+        Usage,
+    )
+    from coldagent.streams import AsyncChatStream, ChatStream
     from coldagent.tools.mcp.client import MCPClient
 else:
     _HOMES = {
         "Agent": "agent",
+        "AsyncChatStream": "streams",
         "Caller": "request",
         "ChatModel": "chat_model",
         "ChatResponse": "response",
+        "ChatStream": "streams",
+        "Conversation": "response",
+        "Event": "events",
+        "History": "memory.history",
         "MCPClient": "tools.mcp.client",
+        "Memory": "memory.api",
+        "PendingCall": "response",
+        "Preferences": "memory.preferences",
+        "Preview": "response",
+        "ReasoningEvent": "events",
+        "SearchHit": "response",
         "Settings": "config.settings",
+        "TextEvent": "events",
+        "ToolCallEvent": "events",
+        "ToolExecution": "response",
+        "ToolResultEvent": "events",
+        "Turn": "response",
+        "TurnCall": "response",
+        "Usage": "response",
     }
 
     def __getattr__(name):
@@ -43,17 +76,35 @@ else:
 
 __all__ = [
     "Agent",
+    "AsyncChatStream",
     "Caller",
     "ChatModel",
     "ChatResponse",
+    "ChatStream",
     "ColdAgentError",
     "ConfigError",
+    "Conversation",
     "EmptyReplyError",
+    "Event",
     "GuardrailError",
+    "History",
     "MCPClient",
+    "Memory",
     "MessageTooLargeError",
+    "PendingCall",
+    "Preferences",
+    "Preview",
+    "ReasoningEvent",
     "RequestError",
+    "SearchHit",
     "Settings",
     "StoreError",
+    "TextEvent",
+    "ToolCallEvent",
     "ToolError",
+    "ToolExecution",
+    "ToolResultEvent",
+    "Turn",
+    "TurnCall",
+    "Usage",
 ]

@@ -1,4 +1,14 @@
-"""The errors that coldagent raises. None holds message text, a key or a password."""
+"""The errors that coldagent raises. None holds message text, a key or a password.
+
+ColdAgentError
+    ConfigError
+    RequestError
+        MessageTooLargeError
+    EmptyReplyError
+    StoreError
+    ToolError
+    GuardrailError
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
@@ -11,6 +12,7 @@ from coldagent import notebook as display
 if TYPE_CHECKING:
     from langchain_core.documents import Document
 
+Status = Literal["complete", "stopped", "interrupted"]
 CallState = Literal["waiting", "approved", "declined", "started", "done", "failed"]
 
 
@@ -77,6 +79,48 @@ class TurnCall:
     """What it returned, why it failed, or the user's reason to decline. Otherwise None."""
     state: CallState
     """"waiting", "approved", "declined", "started" (no outcome is recorded), "done" or "failed"."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A stored question, with any tool steps and its answer."""
+
+    id: str
+    messages: list[BaseMessage] = field(repr=False)
+    status: Status
+    """"complete", "stopped" or "interrupted"."""
+    created_at: datetime | None
+    """When it was asked, in UTC."""
+    metadata: dict[str, Any] = field(repr=False)
+    usage: Usage
+    calls: list[TurnCall] = field(repr=False)
+    """Its tool calls, in order, each with its state."""
+    pending: list[PendingCall] = field(repr=False)
+    """The calls that `resume` can answer."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """An entry of `memory.recent`."""
+
+    name: str | None
+    """None for the conversation without a name."""
+    title: str = field(repr=False)
+    updated_at: datetime | None
+    """When its latest turn began."""
+
+
+@dataclass(frozen=True)
+class SearchHit:
+    """A stored message that a search found, and where it is."""
+
+    conversation: str | None
+    turn_id: str
+    created_at: datetime | None
+    role: str
+    """LangChain's message type: "human", "ai" or "tool"."""
+    name: str
+    text: str = field(repr=False)
 
 
 @dataclass(frozen=True)

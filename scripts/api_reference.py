@@ -14,8 +14,8 @@ OPENING = """# API reference
 
 <!-- Made from the docstrings by `python -m scripts.api_reference`. Edit those, not this page. -->
 
-Import the classes that you build, and the errors, from `coldagent`, unless a heading names another
-module. The rest are what calls return. [Configuration](config.md) lists the `keys`.
+Import everything from `coldagent`, unless a heading names another module.
+[Configuration](config.md) lists the `keys`.
 
 - A `RequestLike` is text, a message, a list of them, a prompt value, or a
   [request dict](memory.md#requests-and-responses).
@@ -26,12 +26,9 @@ module. The rest are what calls return. [Configuration](config.md) lists the `ke
 SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
     "Middleware": "middleware.MemoryMiddleware",
-    "Stored data": "memory.api.Memory memory.preferences.Preferences memory.history.History "
-    "conversation.turn.StoredTurn response.TurnCall memory.transcript.Conversation prompt.framing.StoredMessage",
-    "Responses": "ChatResponse response.Usage response.ToolExecution response.PendingCall "
-    "response.Preview",
-    "Streams": "streams.ChatStream streams.AsyncChatStream events.TextEvent events.ReasoningEvent "
-    "events.ToolCallEvent events.ToolResultEvent",
+    "Stored data": "Memory Preferences History Turn TurnCall Conversation SearchHit",
+    "Responses": "ChatResponse Usage ToolExecution PendingCall Preview",
+    "Streams": "ChatStream AsyncChatStream TextEvent ReasoningEvent ToolCallEvent ToolResultEvent",
     "Errors": "ColdAgentError ConfigError RequestError MessageTooLargeError EmptyReplyError "
     "StoreError ToolError GuardrailError",
     "Testing": "testing.ScriptedChatModel testing.tool_call testing.StoreContract",
@@ -43,8 +40,7 @@ IMPORTED_BY_MODULE = ("testing.", "middleware.")
 INTERNAL = re.compile(
     r"\w+\.(_.*|config_specs|model_config|model_post_init|settings_customise_sources)"
     r"|Caller\.with_context|Usage\.of|Memory\.has_anonymous_data|ScriptedChatModel\.bind_tools"
-    r"|History\.(load|save|turns_from|own_turns)|Said\.(position|heading|order|counted|speaker|quote.*)"
-    r"|Turn\.(member|window_from|request|version|pending|fingerprint|duration|start|stored_bytes|derived|end|sent|memo)"
+    r"|History\.(load|save|turns_from|own_turns)"
     r"|MemoryMiddleware\.(state_schema|a?(before_agent|wrap_model_call|after_agent))"
     r"|StoreContract\.(?!history_only).*"
 )

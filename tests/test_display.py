@@ -1,12 +1,16 @@
 """Notebook displays."""
 
+import inspect
+import pydoc
 from html.parser import HTMLParser
 
 from langchain_core.documents import Document
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableLambda
 
-from coldagent.testing import tool_call
+import coldagent
+from coldagent import Agent
+from coldagent.testing import ScriptedChatModel, tool_call
 from tests.support.helpers import exchanges, scripted
 
 HOSTILE = "<script>alert(1)</script> ![x](http://127.0.0.1/a.png) <img src=x>"
@@ -56,3 +60,16 @@ def test_a_history_marks_its_window_and_a_preview_its_budget():
     preview = Page(agent.preview("hi"))
     assert "32 of 40 tokens" in preview.text
     assert any("width:80%" in value for value in preview.values)
+
+
+def test_help_shows_a_methods_real_name_and_result():
+    agent = Agent(chat_model=ScriptedChatModel(), chat_memory=True)
+    for holder in agent, agent.memory, agent.preferences, coldagent.MCPClient:
+        assert "Generator[" not in (text := pydoc.render_doc(holder, renderer=pydoc.plaintext))
+        assert "Flow[" not in text
+    assert (agent.memory.export.__name__, agent.memory.aexport.__name__) == ("export", "aexport")
+    assert inspect.signature(agent.memory.turns).return_annotation == list[coldagent.Turn]
+
+
+def test_every_public_name_can_be_imported():
+    assert all(getattr(coldagent, name) for name in coldagent.__all__)

@@ -135,7 +135,7 @@ def test_a_call_that_ran_and_was_trimmed_does_not_wait_again(shop, memory, talke
         agent.chat("more", talker)
     agent.memory.restore(backup)
     assert stored(agent, "ada")[0] == "Pay"
-    assert not any(turn.request for turn in agent.memory.turns("ada"))
+    assert not any(turn.pending for turn in agent.memory.turns("ada"))
 
 
 def test_a_copied_call_stops_waiting_once_its_user_has_gone_on_in_the_old_store(shop):
@@ -146,7 +146,7 @@ def test_a_copied_call_stops_waiting_once_its_user_has_gone_on_in_the_old_store(
     for _ in range(12):
         old.chat("more", "ada")
     new.memory.restore(old.memory.export("ada"))
-    assert not any(turn.request for turn in new.memory.turns("ada"))
+    assert not any(turn.pending for turn in new.memory.turns("ada"))
 
 
 def test_a_turn_that_an_approved_edit_replaced_does_not_come_back(shop):

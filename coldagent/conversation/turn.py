@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, pairwise
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 from zlib import crc32
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -13,11 +13,10 @@ from langchain_core.messages.tool import tool_call
 
 from coldagent.conversation import calls
 from coldagent.messages.content import calls_of, capped, without_reasoning
-from coldagent.response import PendingCall, TurnCall, Usage
+from coldagent.response import PendingCall, Status, TurnCall, Usage
 from coldagent.stores.codec import new_id
 
 T = TypeVar("T")
-Status = Literal["complete", "stopped", "interrupted"]
 
 # Providers want the user to speak first, and the assistant to speak after a tool.
 _OPENING = HumanMessage("[The conversation begins.]")

@@ -17,6 +17,8 @@ from coldagent.stores.contract import ANONYMOUS, SHARED, Address, unescape
 
 
 class Administration:
+    """The operators' methods of `Memory`: listing users, restoring and changing keys."""
+
     def __init__(self, scope: MemoryScope, delegates: Mapping[str, Self]) -> None:
         self._scope = scope
         self._delegates = delegates

@@ -1,23 +1,20 @@
 """`agent.memory`: reading, exporting and erasing what is kept about a user."""
 
 from collections.abc import Callable, Mapping
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.header import ConversationHeader
-from coldagent.conversation.turn import StoredTurn
 from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
 from coldagent.memory import transcript
 from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
-from coldagent.memory.transcript import Conversation
-from coldagent.prompt.framing import StoredMessage
 from coldagent.request import OMITTED, Id, UserId
-from coldagent.response import PendingCall
+from coldagent.response import Conversation, PendingCall, SearchHit, Turn
 from coldagent.stores.codec import FORMAT
 from coldagent.stores.contract import EVERYTHING, unescape
 
@@ -47,14 +44,15 @@ class Memory(Administration):
         return self._clear_for(user_id, conversation, everyone=self._scope.keys.per_user is False)
 
     def _clear_for(self, user_id: UserId, conversation: Id | None, everyone: bool) -> Flow[None]:
-        """A private conversation takes only its user's turns out of a delegate that all share."""
+        """In a delegate's shared conversation, other users' turns go only with `everyone`."""
         history = self._scope.history(user_id, conversation)
         log = history.log
-        own = history.policy.remove_member(log) if log.address.member and not everyone else None
+        if log.address.member and not everyone:
+            own = history.policy.remove_member(log)
+        else:
+            own = log.clear()
         return self._erase(
-            user_id,
-            own or log.clear(),
-            lambda other: other._clear_for(user_id, conversation, everyone),
+            user_id, own, lambda other: other._clear_for(user_id, conversation, everyone)
         )
 
     def _conversations(self, user_id: UserId = OMITTED) -> Flow[list[str | None]]:
@@ -86,7 +84,7 @@ class Memory(Administration):
         *,
         before: str | None = None,
         limit: int | None = None,
-    ) -> Flow[list[StoredTurn]]:
+    ) -> Flow[list[Turn]]:
         """The newest `limit` turns before the one with the id `before`, oldest first."""
         return transcript.page_of(self.history(user_id, conversation).log, before, _count(limit))
 
@@ -102,14 +100,24 @@ class Memory(Administration):
 
     def _search(
         self, query: str, user_id: UserId = OMITTED, *, limit: int = 10
-    ) -> Flow[list[StoredMessage]]:
+    ) -> Flow[list[SearchHit]]:
         """The user's messages that best match, from all of their conversations, best first."""
         if not isinstance(query, str):
             raise RequestError(f"query must be text, not {type(query).__name__}.")
         found = yield from self._scope.recall_search.search(
             self.history(user_id).log, query, _count(limit)
         )
-        return list(map(copy, found))
+        return [
+            SearchHit(
+                conversation=each.conversation,
+                turn_id=each.turn_id,
+                created_at=each.created_at,
+                role=each.role,
+                name=each.name,
+                text=each.text,
+            )
+            for each in found
+        ]
 
     def _pending(
         self, user_id: UserId = OMITTED, conversation: Id | None = None
@@ -173,7 +181,7 @@ class Memory(Administration):
     def _erase(
         self, user_id: UserId, own: Flow[None], theirs: Callable[["Memory"], Flow[None]]
     ) -> Flow[None]:
-        """One store's failure does not spare the data in the others."""
+        """Erase here and in each delegate, even if one of their stores fails."""
         failures = []
         for erasure in own, *map(theirs, self._delegates_of(user_id).values()):
             try:

@@ -25,7 +25,7 @@ from coldagent.conversation.header import ConversationHeader, Summary
 from coldagent.conversation.holds import holds_for_waiting
 from coldagent.conversation.log import Snapshot
 from coldagent.conversation.retention import Retention
-from coldagent.conversation.turn import Status, StoredTurn, placed, split_turns
+from coldagent.conversation.turn import StoredTurn, placed, split_turns
 from coldagent.conversation.writing import change
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
@@ -33,7 +33,7 @@ from coldagent.memory.history import History
 from coldagent.memory.merging import Copy, is_further_on, merged_summaries, merged_turns
 from coldagent.messages.content import sendable
 from coldagent.request import check_size
-from coldagent.response import Usage
+from coldagent.response import Status, Usage
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import EVERYTHING, Write, mark_of
 from coldagent.text.fingerprints import fingerprint

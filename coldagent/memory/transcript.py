@@ -1,7 +1,6 @@
 """A conversation as an app shows it: pages of turns, their metadata, and a title."""
 
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from dataclasses import replace
 from typing import Any
 
 from coldagent.conversation.log import Log, Snapshot
@@ -13,40 +12,43 @@ from coldagent.memory.history import History
 from coldagent.memory.policy import default_title_of
 from coldagent.messages.content import well_formed
 from coldagent.request import checked_metadata, id_text
+from coldagent.response import Conversation, Turn
 from coldagent.stores.contract import EVERYTHING, Write
 
 MAX_TITLE_CHARACTERS = 200
 _SHORT_TURN = 4
 
 
-@dataclass(frozen=True)
-class Conversation:
-    """An entry of `memory.recent`."""
+def as_shown(turn: StoredTurn) -> Turn:
+    return Turn(
+        id=turn.id,
+        messages=turn.messages,
+        status=turn.status,
+        created_at=turn.created_at,
+        metadata=turn.metadata,
+        usage=turn.usage,
+        calls=turn.calls,
+        pending=turn.pending,
+    )
 
-    name: str | None
-    """None for the conversation without a name."""
-    title: str = field(repr=False)
-    updated_at: datetime | None
-    """When its latest turn began."""
 
-
-def page_of(log: Log, before: str | None, limit: int) -> Flow[list[StoredTurn]]:
-    attempts = log.attempts()
+def page_of(log: Log, before: str | None, limit: int) -> Flow[list[Turn]]:
+    """The newest `limit` turns before the one with that id."""
+    # The turn `before` is read too, to make sure that it has not moved since it was found.
+    wanted, attempts = limit if before is None else limit + 1, log.attempts()
+    records = min(2 * wanted + _SHORT_TURN, EVERYTHING)
     while True:
         next(attempts)
-        # One record more, which shows that the turn is still where it was found.
         end = EVERYTHING if before is None else (yield from _found(log, before)) + 1
-        wanted = limit + (before is not None)
-        records = min(2 * wanted + _SHORT_TURN, EVERYTHING)
-        turns = (yield from log.fresh(records, lambda t, n=wanted: len(t.turns) >= n, end)).turns  # type: ignore[misc]
+        turns = (yield from log.fresh(records, lambda read: len(read.turns) >= wanted, end)).turns
         if before is None or (turns and turns.pop().id == before):
-            return turns[-limit:]
+            return [as_shown(turn) for turn in turns[-limit:]]
 
 
 def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
     log, changes = history.log, history.redactor.value(checked_metadata(mapping))
     for _ in log.attempts():
-        # The note is read first: any edit or cut after that changes it, and refuses this write.
+        # The header is read first. Any later edit changes it, so the store rejects this write.
         now, start = (yield from log.head()), (yield from _found(log, turn_id))
         turns = (yield from log.fresh(1, lambda snapshot: True, start + 1)).turns
         if turns and turns[0].id == turn_id:

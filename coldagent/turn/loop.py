@@ -8,7 +8,6 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
 
 from coldagent.conversation.calls import pending
-from coldagent.conversation.turn import Status
 from coldagent.errors import ToolError
 from coldagent.events import Event, TextEvent
 from coldagent.flow import Emitting
@@ -16,6 +15,7 @@ from coldagent.messages.content import calls_of, sendable, text_of, without_sign
 from coldagent.prompt.budget import Budget, Prompt, PromptParts
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
+from coldagent.response import Status
 from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.handler import notify
 from coldagent.turn.retrying import retry_with_smaller_prompt

@@ -11,12 +11,12 @@ from langchain_core.runnables import RunnableConfig
 
 from coldagent.conversation.calls import Call, calls_in, pending, with_calls, without_open_calls
 from coldagent.conversation.pending_write import PendingWrite, StaleError
-from coldagent.conversation.turn import Status, StoredTurn, index_of, new_turn_id
+from coldagent.conversation.turn import StoredTurn, index_of, new_turn_id
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, shielded
 from coldagent.memory.history import History
 from coldagent.prompt.budget import WindowEdge
-from coldagent.response import Usage
+from coldagent.response import Status, Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval
 from coldagent.turn.parent import ParentTurn

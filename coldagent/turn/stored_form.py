@@ -6,8 +6,9 @@ from dataclasses import replace
 from langchain_core.messages import AIMessage, BaseMessage
 
 from coldagent.conversation.calls import Call, calls_in, has_approved_effect, with_calls
-from coldagent.conversation.turn import Status, StoredTurn
+from coldagent.conversation.turn import StoredTurn
 from coldagent.messages.content import calls_of, for_storage, with_text
+from coldagent.response import Status
 from coldagent.text.fingerprints import fingerprint
 from coldagent.text.redaction import Redactor
 from coldagent.turn.start import TurnStart

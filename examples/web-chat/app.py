@@ -15,9 +15,7 @@ from fastapi.staticfiles import StaticFiles
 from langchain_core.exceptions import ModelError
 from starlette.types import Receive, Scope, Send
 
-from coldagent import Agent, Caller, ColdAgentError, RequestError
-from coldagent.conversation.turn import StoredTurn as Turn
-from coldagent.streams import AsyncChatStream
+from coldagent import Agent, AsyncChatStream, Caller, ColdAgentError, RequestError, Turn
 
 PAGE_SIZE = 20
 Json = dict[str, Any]
