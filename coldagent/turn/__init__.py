@@ -1,1 +1,1 @@
-"""One turn, written once for every way of calling it."""
+"""Runs one turn, from request to response, for sync, async and streaming callers alike."""

@@ -43,11 +43,13 @@ def declined_by_a_new_message(steps: Sequence[BaseMessage]) -> list[BaseMessage]
 
 
 def reopened(steps: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """For a turn that ends between the last approval and the calls' start: they wait again."""
+    """Make approved calls wait again, for a turn that ended before they could start."""
 
     def wait_again(call: Call) -> Call:
         if call.state != "approved":
             return call
         return call.skipped() if call.delegate_steps else call.moved_to("waiting")
 
-    return list(steps) if pending(steps) else with_calls(steps, wait_again)
+    if pending(steps):
+        return list(steps)
+    return with_calls(steps, wait_again)

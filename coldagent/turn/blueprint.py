@@ -1,4 +1,4 @@
-"""Who answers: a model with a persona, sources to draw on, tools, and checks on its words."""
+"""The parts of an agent that are the same in every turn."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 
 class AgentBlueprint:
+    """A blueprint holds an agent's model, persona, tools, retriever and guardrails."""
+
     def __init__(self, keys: AgentKeys, model: Runnable[Any, AIMessage], context: Context) -> None:
         self.name = keys.name or "Agent"
         self.model = Model(model)
@@ -48,7 +50,7 @@ class AgentBlueprint:
         self._retriever = None if keys.retriever is None else Retriever(keys.retriever)
         approve = dotted.function(keys.approve_tool, "approve_tool")
         self.approvers = (approve,) if approve else ()
-        self._gated, self.needs_approval = _gates(keys.needs_approval)
+        self._unchecked_names, self.needs_approval = _parse_needs_approval(keys.needs_approval)
         self.toolbox: Toolbox | None = None
         if keys.tools:
             from coldagent.tools import collect, toolbox
@@ -60,10 +62,10 @@ class AgentBlueprint:
                 raise ConfigError(f"tools: '{keys.name}' is this agent's own name. Rename one.")
             self.toolbox = toolbox.Toolbox(collect.Collection(keys.tools, context))
             self.model.offer(self.toolbox.schemas)
-        self._check_gated()
+        self._check_approval_names()
 
     def tool_names(self) -> set[str] | None:
-        """With its delegates', or None until every MCP server has been asked."""
+        """The tool names of this agent and its delegates. None until MCP servers have answered."""
         names = self.toolbox.names() if self.toolbox else set()
         for tool in self.toolbox.tools if self.toolbox else ():
             if isinstance(tool, DelegationTool):
@@ -80,7 +82,7 @@ class AgentBlueprint:
         if not self.toolbox:
             return []
         yield from self.toolbox.open()
-        self._check_gated()
+        self._check_approval_names()
         self.model.offer(self.toolbox.schemas)
         return self.toolbox.schemas
 
@@ -88,7 +90,8 @@ class AgentBlueprint:
         passed = list(messages)
         for at, message in enumerate(messages):
             if isinstance(message, HumanMessage):
-                outcome = yield from self.input_guardrails.screen(text := text_of(message), caller)
+                text = text_of(message)
+                outcome = yield from self.input_guardrails.screen(text, caller)
                 if isinstance(outcome, Rejection):
                     raise outcome.error
                 passed[at] = message if outcome == text else with_text(message, outcome)
@@ -102,14 +105,15 @@ class AgentBlueprint:
         caller: Caller,
         config: RunnableConfig,
     ) -> Flow[PromptParts]:
-        """All of it that does not come from memory."""
+        """Collect the parts of the prompt that do not come from memory."""
         persona = self.persona if request.persona is None else request.persona
-        schemas = (yield from self.open_tools()), schema and schema.json_schema
+        tool_schemas = yield from self.open_tools()
+        reply_schema = schema.json_schema if schema else None
         retriever, query = self._retriever, text_of(state.question[-1])
         return PromptParts(
             state.question,
             persona="\n\n".join(filter(None, (persona, request.instructions))),
-            schemas=[each for each in schemas if each],
+            schemas=[each for each in (tool_schemas, reply_schema) if each],
             instruction=schema.instruction if schema else "",
             passages=(yield from retriever.passages(query, caller, config)) if retriever else (),
             steps=state.steps,
@@ -118,27 +122,27 @@ class AgentBlueprint:
     def description(self) -> dict[str, object]:
         """What is safe to show: no persona text, key or URL."""
         facts = {
-            "name": self.name != "Agent" and self.name,
+            "name": None if self.name == "Agent" else self.name,
             "model": self.model.dialect.model_name,
-            "system_message": self.persona and f"{len(self.persona)} characters",
-            "tools": self.toolbox and self.toolbox.description(),
+            "system_message": f"{len(self.persona)} characters" if self.persona else None,
+            "tools": self.toolbox.description() if self.toolbox else None,
             "input_guardrails": len(self.input_guardrails),
             "output_guardrails": len(self.output_guardrails),
-            "retriever": self._retriever and self._retriever.name,
+            "retriever": self._retriever.name if self._retriever else None,
         }
         return {key: value for key, value in facts.items() if value}
 
-    def _check_gated(self) -> None:
-        """A misspelt name would let the tool run unasked."""
-        if self._gated and (names := self.tool_names()) is not None:
-            if unknown := min(self._gated - names, default=None):
+    def _check_approval_names(self) -> None:
+        """Check the names in `needs_approval`: a misspelt one would let its tool run unasked."""
+        if self._unchecked_names and (names := self.tool_names()) is not None:
+            if unknown := min(self._unchecked_names - names, default=None):
                 raise ConfigError(
                     f"needs_approval: no tool is named '{unknown}'. {suggest(unknown, names)}"
                 )
-            self._gated = set()
+            self._unchecked_names = set()
 
 
-def _gates(given: list[Any]) -> tuple[set[str], tuple[Callable[..., Any], ...]]:
+def _parse_needs_approval(given: list[Any]) -> tuple[set[str], tuple[Callable[..., Any], ...]]:
     """The tool names in `needs_approval`, and all of it as functions. A name holds no dot."""
     names = {item for item in given if isinstance(item, str) and not {".", ":"} & set(item)}
     functions = [
@@ -148,4 +152,6 @@ def _gates(given: list[Any]) -> tuple[set[str], tuple[Callable[..., Any], ...]]:
     ]
     if None in functions:
         raise ConfigError("needs_approval: expected tool names, or a function.")
-    return names, (*[lambda name, arguments, caller: name in names] * bool(names), *functions)
+    if names:
+        functions.insert(0, lambda name, arguments, caller: name in names)
+    return names, tuple(functions)

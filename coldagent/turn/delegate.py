@@ -14,6 +14,8 @@ from coldagent.turn.parent import parent_in
 
 
 class Delegate(Protocol):
+    """A delegate is an agent that another agent calls as a tool."""
+
     name: str | None
     memory: Memory
 
@@ -27,6 +29,8 @@ class Delegate(Protocol):
 
 
 class DelegationTool(StructuredTool):
+    """This tool sends a message to a delegate and returns its reply."""
+
     agent: Any = None
 
 
@@ -44,7 +48,9 @@ def delegation_tool(agent: Delegate, name: str | None, description: str | None) 
 
     name = name or re.sub("[^A-Za-z0-9_-]", "_", agent.name)[:64]
     description = description or f"Send a message to the {agent.name} assistant and get its reply."
-    return DelegationTool.from_function(ask, aask, name, description, agent=agent)
+    return DelegationTool.from_function(
+        func=ask, coroutine=aask, name=name, description=description, agent=agent
+    )
 
 
 def _ids(config: RunnableConfig) -> dict[str, Any]:

@@ -39,7 +39,7 @@ logger = logging.getLogger("coldagent")
 
 
 class Engine:
-    """Takes one turn from its request to its response."""
+    """The engine takes one turn from its request to its response."""
 
     _start: TurnStart
     _loop: AgentLoop
@@ -53,7 +53,9 @@ class Engine:
         config: RunnableConfig | None = None,
     ) -> None:
         self._config = config
-        self._blueprint, self._history, self._request = blueprint, history, request
+        self._blueprint = blueprint
+        self._history = history
+        self._request = request
         self._schema = parse_schema(request.schema)
         self._redactor, self._caller = history.redactor, history.caller
         self._parent: ParentTurn | None = None
@@ -61,7 +63,7 @@ class Engine:
         self._executions: list[ToolExecution] = []
 
     def run(self, *, streaming: bool, stop: Stop | None = None) -> Emitting[Output, ChatResponse]:
-        start = partial(self._reported, streaming=streaming, stop=stop)
+        start = partial(self._run_and_notify, streaming=streaming, stop=stop)
         try:
             return (
                 yield from traced(self._blueprint.name, self._request.messages, self._config, start)
@@ -77,32 +79,37 @@ class Engine:
         messages = [message.model_copy(deep=True) for message in prompt.messages]
         return Preview(messages, budget.tokens(loop.parts, prompt), budget.max_tokens)
 
-    def _reported(
+    def _run_and_notify(
         self, config: RunnableConfig, streaming: bool, stop: Stop | None
     ) -> Emitting[Output, ChatResponse]:
-        handler, self._parent = self._blueprint.handler, parent_in(config)
+        handler = self._blueprint.handler
+        self._parent = parent_in(config)
         if self._parent:
             self._redactor += self._parent.redactor
         try:
-            response = yield from self._answered(config, streaming or handler is not None, stop)
+            response = yield from self._answer_and_store(
+                config, streaming or handler is not None, stop
+            )
         except Exception as error:
             if self._executions:
                 error.__dict__["tool_execution_requests"] = self._executions
                 names = ", ".join(execution.name for execution in self._executions)
                 error.add_note(f"Before this, the turn handled calls to: {names}.")
-            yield from notify(handler and handler.on_error, error)
+            if handler:
+                yield from notify(handler.on_error, error)
             raise
         finally:
             if self._parent:
                 self._parent.replies.extend(self._replies)
         try:
-            yield from notify(handler and handler.on_complete_response, response)
+            if handler:
+                yield from notify(handler.on_complete_response, response)
         except Exception as error:  # the turn is stored, so a caller that retried would double it
             logger.error("on_complete_response raised %s.", type(error).__name__)
         yield response
         return response
 
-    def _answered(
+    def _answer_and_store(
         self, config: RunnableConfig, streaming: bool, stop: Stop | None
     ) -> Emitting[Event, ChatResponse]:
         attempts = self._history.log.attempts()
@@ -115,7 +122,8 @@ class Engine:
             with suppress(StaleError):  # another request has answered another call meanwhile
                 stored = yield from recorder.finish(None, "interrupted", config)
                 return self._response(waiting(""), stored)
-        ending, tools = None, self._tool_rounds(recorder, stop)
+        ending = None
+        tools = self._tool_rounds(recorder, stop)
         try:
             ending = yield from loop.run(config, tools, streaming, stop)
             has_text = ending.status != "interrupted" and text_of(ending.message)
@@ -127,7 +135,7 @@ class Engine:
             if ending and isinstance(error, StoreError):
                 error.response = self._response(ending, None)
             elif isinstance(error, GeneratorExit):
-                run(recorder.after_failure())  # a flow that is being collected has no driver
+                run(recorder.after_failure())  # a closing generator cannot yield, so run it here
             else:
                 yield from shielded(recorder.after_failure())
             raise
@@ -135,7 +143,7 @@ class Engine:
 
     def _prepare(self, config: RunnableConfig, writes: bool) -> Flow[tuple[AgentLoop, Recorder]]:
         blueprint, history = self._blueprint, self._history
-        start = self._start = yield from self._open(config, writes)
+        start = self._start = yield from self._find_start(config, writes)
         if graph.task_in(config):
             start.state = paused.take(history.log.address, self._pause_key(config)) or start.state
         summary_calls = (yield from self._summarize_gap(config)) if writes else 0
@@ -144,31 +152,33 @@ class Engine:
         )
         parts, prompt = yield from history.policy.prompt(history.log, start.past, parts)
         loop = AgentLoop(
-            blueprint,
-            self._caller,
-            history.policy.budget,
-            self._schema,
-            start.state,
-            parts,
-            prompt,
-            self._replies,
+            blueprint=blueprint,
+            caller=self._caller,
+            budget=history.policy.budget,
+            schema=self._schema,
+            state=start.state,
+            parts=parts,
+            prompt=prompt,
+            replies=self._replies,
         )
         recorder = Recorder(
-            history if blueprint.remembers else None,
-            start,
-            StoredForm(start, self._redactor, hides_remarks=bool(blueprint.output_guardrails)),
-            prompt.edge,
-            self._replies,
-            self._parent,
-            summary_calls,
+            history=history if blueprint.remembers else None,
+            start=start,
+            form=StoredForm(start, self._redactor, hides_remarks=bool(blueprint.output_guardrails)),
+            edge=prompt.edge,
+            replies=self._replies,
+            parent=self._parent,
+            summary_calls=summary_calls,
         )
         return loop, recorder
 
-    def _open(self, config: RunnableConfig, writes: bool) -> Flow[TurnStart]:
+    def _find_start(self, config: RunnableConfig, writes: bool) -> Flow[TurnStart]:
         blueprint, history, request = self._blueprint, self._history, self._request
         delegation = self._parent.delegation if self._parent else None
-        given = config.get("configurable", {})
-        if context := given.get("context") if request.context is None else request.context:
+        context = request.context
+        if context is None:
+            context = config.get("configurable", {}).get("context")
+        if context:
             self._caller = self._caller.with_context(context)
         blueprint.check_can_pause(is_delegate=bool(delegation))
         if blueprint.input_guardrails:
@@ -188,8 +198,9 @@ class Engine:
         start, policy = self._start, self._history.policy
         if not policy.summarizer:
             return 0
-        fold = partial(policy.missing_summaries, start.past, SUMMARY_CALLS)
-        if (made := (yield from unstreamed(config, fold))) is None:
+        summarize = partial(policy.missing_summaries, start.past, SUMMARY_CALLS)
+        made = yield from unstreamed(config, summarize)
+        if made is None:
             return SUMMARY_CALLS
         summaries, replies = made
         self._replies += replies
@@ -206,24 +217,35 @@ class Engine:
         if not (toolbox := self._blueprint.toolbox):
             return None
         blueprint, parent, state = self._blueprint, self._parent, self._loop.state
+        can_pause = True
+        if parent:  # an agent that a tool's own code calls cannot wait for the user's answer
+            can_pause = parent.delegation is not None and parent.can_pause
         as_parent = ParentTurn(
-            self._history.is_anonymous,
-            blueprint.approvers + (parent.approvers if parent else ()),
-            blueprint.needs_approval + (parent.needs_approval if parent else ()),
-            # A tool's own code, which may call an agent, cannot wait for an answer.
-            bool(parent.delegation and parent.can_pause) if parent else True,
-            self._redactor,
-            self._replies,
-            self._was_erased,
+            is_anonymous=self._history.is_anonymous,
+            approvers=blueprint.approvers + (parent.approvers if parent else ()),
+            needs_approval=blueprint.needs_approval + (parent.needs_approval if parent else ()),
+            can_pause=can_pause,
+            redactor=self._redactor,
+            replies=self._replies,
+            was_erased=self._was_erased,
         )
-        return ToolRounds(toolbox, state, recorder, self._caller, as_parent, self._executions, stop)
+        return ToolRounds(
+            toolbox=toolbox,
+            state=state,
+            recorder=recorder,
+            caller=self._caller,
+            as_parent=as_parent,
+            executions=self._executions,
+            stop=stop,
+        )
 
     def _was_erased(self) -> Flow[bool]:
         erased = yield from self._history.log.was_erased_since(self._start.past.cursor)
         return erased or bool(self._parent and (yield from self._parent.was_erased()))
 
     def _response(self, ending: Ending, stored: StoredTurn | None) -> ChatResponse:
-        raw, calls = ending.message, deepcopy(stored.pending) if stored else []
+        raw = ending.message
+        calls = deepcopy(stored.pending) if stored else []
         metadata = raw.response_metadata
         if len(self._replies) > 1 or ending.status != "complete":
             usage = reduce(add_usage, (reply.usage_metadata for reply in self._replies), None)

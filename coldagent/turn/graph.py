@@ -16,7 +16,7 @@ from coldagent.conversation.calls import calls_in
 
 
 def task_in(config: RunnableConfig) -> str | None:
-    """What names this run of a node, the same before and after a pause."""
+    """The id of this run of a graph node, which is the same before and after a pause."""
     given = config.get("configurable", {})
     return given.get("checkpoint_ns") if "thread_id" in given else None
 
@@ -36,5 +36,5 @@ def skip_answers(count: int) -> None:
 
 
 def was_paused(steps: Sequence[BaseMessage], task: str | None) -> bool:
-    """Whether one of their calls waits for this task to be resumed."""
+    """Whether a call in these steps waits for this task to be resumed."""
     return task is not None and any(call.task == task for call in calls_in(steps))

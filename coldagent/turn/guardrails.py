@@ -13,18 +13,24 @@ from coldagent.request import Caller, caller_parameter
 
 
 class _Verdict(Keys):
+    """A verdict is what a guardrail returns, with ColdFusion's keys."""
+
     result: Annotated[str, one_of("success", "successWith", "failure", "fatal")]
     message: str | None = None
     reprompt_message: str | None = None
 
 
 class Rejection(NamedTuple):
+    """A rejection says why a text was blocked, and whether the model may try again."""
+
     error: GuardrailError
     reprompt: str | None
     """What to tell the model so that it can try again; None if it may not."""
 
 
 class Guardrails:
+    """Guardrails are the app's checks on a text, which run in order."""
+
     def __init__(self, given: list[Any], key: str) -> None:
         self._checks: list[tuple[str, Callable[..., Any], str | None]] = []
         for index, entry in enumerate(given):
@@ -38,11 +44,11 @@ class Guardrails:
         return len(self._checks)
 
     def screen(self, text: str, caller: Caller) -> Flow[str | Rejection]:
-        """The text after every guardrail has had its say, or the first one's rejection."""
-        for name, check, wants in self._checks:
+        """Give the text as the guardrails have rewritten it, or the first rejection."""
+        for name, check, caller_keyword in self._checks:
             try:
                 returned = yield from call(
-                    partial(check, **{wants: caller}) if wants else check, text
+                    partial(check, **{caller_keyword: caller}) if caller_keyword else check, text
                 )
             except Exception as error:
                 raise GuardrailError(

@@ -12,6 +12,8 @@ _PATH = "streaming_handler"
 
 
 class Handler(Keys):
+    """A handler holds the app's callbacks for partial text, the response and errors."""
+
     on_partial_response: Any = None
     on_complete_response: Any = None
     on_error: Any = None

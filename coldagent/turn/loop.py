@@ -31,17 +31,21 @@ MAX_RETRIES = 2
 
 
 class Ending(NamedTuple):
+    """An ending is the loop's last message, with the turn's status and any parsed data."""
+
     message: AIMessage
     status: Status = "complete"
     data: Any = None
 
 
-def waiting(said: str) -> Ending:
-    return Ending(AIMessage(said, response_metadata={"finish_reason": "pending"}), "interrupted")
+def waiting(text: str) -> Ending:
+    return Ending(AIMessage(text, response_metadata={"finish_reason": "pending"}), "interrupted")
 
 
 @dataclass
 class AgentLoop:
+    """The loop asks the model and runs its tools until the turn has an answer or must wait."""
+
     blueprint: AgentBlueprint
     caller: Caller
     budget: Budget
@@ -50,7 +54,7 @@ class AgentLoop:
     parts: PromptParts
     prompt: Prompt
     replies: list[AIMessage]
-    _said: list[str] = field(default_factory=list)
+    _streamed_text: list[str] = field(default_factory=list)
     """What the reader has been given of the current reply."""
 
     def __post_init__(self) -> None:
@@ -65,27 +69,33 @@ class AgentLoop:
         try:
             return (yield from self._converse(config, tools))
         except StoppedError:
-            said = AIMessage("".join(self._said), response_metadata={"finish_reason": "stopped"})
-            return Ending(sendable(said), "stopped")
+            message = AIMessage(
+                "".join(self._streamed_text), response_metadata={"finish_reason": "stopped"}
+            )
+            return Ending(sendable(message), "stopped")
 
     def _converse(
         self, config: RunnableConfig, tools: ToolRounds | None
     ) -> Emitting[Event, Ending]:
-        blueprint, state, rounds, retries, said = self.blueprint, self.state, 0, 0, ""
+        blueprint, state = self.blueprint, self.state
+        rounds = retries = 0
+        text = ""
         if tools and len(state.steps) > state.inherited:
-            yield from tools.go_on(config)
+            yield from tools.resume(config)
         while not pending(state.steps):
             if state.steps:
                 self._refit()
             asking = unstreamed(config, self._ask) if self._is_checked else self._ask(config)
             reply, broken = yield from asking
             if calls_of(reply) and tools:
-                if (rounds := rounds + 1) > blueprint.max_tool_rounds:
+                rounds += 1
+                if rounds > blueprint.max_tool_rounds:
                     raise ToolError(
                         f"The model still wanted tools after {blueprint.max_tool_rounds} rounds. "
                         "Raise max_tool_rounds if the task needs more."
                     )
-                said, self._said = "" if self._is_checked else text_of(reply), []
+                text = "" if self._is_checked else text_of(reply)
+                self._streamed_text = []
                 yield from tools.begin(reply, broken, config)
             elif not text_of(reply).strip():
                 raise empty_reply(reply)
@@ -99,12 +109,14 @@ class AgentLoop:
                     if self._streaming:
                         yield from self._emit(TextEvent(text_of(outcome.message)))
                     return Ending(outcome.message, data=outcome.data)
-                if outcome.reprompt is None or (retries := retries + 1) > MAX_RETRIES:
+                retries += 1
+                if outcome.reprompt is None or retries > MAX_RETRIES:
                     raise outcome.error
                 state.reject(reply, sendable(HumanMessage(outcome.reprompt)))
-        return waiting(said)
+        return waiting(text)
 
     def _refit(self) -> None:
+        """Fit the new steps in. Signed reasoning is dropped if what came before it changed."""
         before, steps = self.prompt.messages, self.state.steps
         self.prompt = self.budget.prompt(self.parts)
         if self.prompt.messages[: len(before)] != before:
@@ -122,7 +134,7 @@ class AgentLoop:
             stop=self._stop,
         )
         reply, self.prompt = yield from retry_with_smaller_prompt(
-            ask, self.budget, self.parts, self.prompt, lambda: not self._said
+            ask, self.budget, self.parts, self.prompt, can_repeat=lambda: not self._streamed_text
         )
         self.replies.append(reply.message)
         return reply
@@ -131,7 +143,7 @@ class AgentLoop:
         if self._stop and self._stop.is_set:
             raise StoppedError
         if type(event) is TextEvent:
-            self._said.append(event.text)
+            self._streamed_text.append(event.text)
             if handler := self.blueprint.handler:
                 yield from notify(handler.on_partial_response, event.text)
         yield event

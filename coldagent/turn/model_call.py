@@ -28,14 +28,14 @@ _Reader = Callable[..., Emitting[Event, AIMessage]]
 
 
 class Model:
-    """A LangChain chat model, with the agent's tools bound to it."""
+    """A model wraps a LangChain chat model, with the agent's tools bound to it."""
 
     def __init__(self, runnable: Runnable[Any, AIMessage]) -> None:
         self.dialect = Dialect(runnable)
         self._plain = self._bound = runnable
         self._tools: list[dict[str, Any]] = []
         self._models = list(chat_models_in(runnable))
-        self._takes_format = True
+        self._supports_format = True
 
     def offer(self, tools: list[dict[str, Any]]) -> None:
         if tools is not self._tools:
@@ -56,28 +56,29 @@ class Model:
         emit: Emit | None,
         stop: Stop | None,
     ) -> Emitting[Event, Reply]:
-        """With `emit`, the reply is streamed to it."""
+        """Get the model's reply. If `emit` is given, the reply is streamed to it."""
         dialect, arguments = self.dialect, dict[str, Any]()
         messages = shaped(prompt.messages, dialect.profile, dialect.model_name)
         if caches:
             messages, arguments = dialect.cached(messages, prompt.stable)
         read = partial(_streamed, emit=emit, stop=stop) if emit or stop else None
-        ask = partial(self._whole, messages, config, read)
-        if not (schema and self._takes_format):
+        ask = partial(self._call_until_finished, messages, config, read)
+        if not (schema and self._supports_format):
             return (yield from ask(arguments))
         native = dialect.format_arguments(schema.response_format, bool(self._tools))
         try:
             return (yield from ask(arguments | native))
         except Exception as error:
-            names_it = any(word in str(error) for word in ("response_format", "json_schema"))
-            if not native or not (names_it or refusal_of(error) == "invalid"):
+            mentions_format = any(word in str(error) for word in ("response_format", "json_schema"))
+            if not native or not (mentions_format or refusal_of(error) == "invalid"):
                 raise
-            is_unsupported = names_it and "support" in str(error)
+            is_unsupported = mentions_format and "support" in str(error)
         reply = yield from ask(arguments)  # the prompt has the schema too, and it is checked
-        self._takes_format &= not is_unsupported
+        if is_unsupported:
+            self._supports_format = False
         return reply
 
-    def _whole(
+    def _call_until_finished(
         self,
         messages: list[BaseMessage],
         config: RunnableConfig,
@@ -87,7 +88,8 @@ class Model:
         """A provider that runs tools itself may pause, and goes on when it is sent its reply."""
         reply = yield from self._call(messages, config, read, arguments)
         for _ in range(MAX_PAUSES):
-            if finish_reason(begun := reply.message) != "pause_turn":
+            begun = reply.message
+            if finish_reason(begun) != "pause_turn":
                 return reply
             reply = yield from self._call([*messages, begun], config, read, arguments)
             usage = add_usage(begun.usage_metadata, reply.message.usage_metadata)
@@ -109,7 +111,8 @@ class Model:
     ) -> Emitting[Event, Reply]:
         model, watcher = self._bound, None
         if self._tools and not read and self._may_stream(config):
-            config = merge_configs(config, {"callbacks": [watcher := StreamWatcher()]})
+            watcher = StreamWatcher()
+            config = merge_configs(config, {"callbacks": [watcher]})
         try:
             if read:
                 message = yield from read(model, messages, config, arguments)
@@ -124,7 +127,8 @@ class Model:
                 f"The model's client could not read the reply ({type(error).__name__}). This "
                 "error's cause has the details."
             ) from error
-        if reader := watcher and watcher.reader:
+        reader = watcher.reader if watcher else None
+        if reader:
             message = reader.with_whole_calls(message)
         is_streamed = bool(read or reader)
         return normalised(message, messages, must_finish(self._models, message, is_streamed))
@@ -153,18 +157,21 @@ def _streamed(
     source = yield from either(
         start, as_async(lambda: model.astream(messages, config, **arguments))
     )
-    next_chunk, reader = Step(next, stop.anext if stop else anext, (source, None)), StreamReader()
+    next_chunk = Step(next, stop.anext if stop else anext, (source, None))
+    reader = StreamReader()
     try:
         while (chunk := (yield next_chunk)) is not None:
             for event in reader.feed(chunk):
-                yield from emit(event) if emit else ()
+                if emit:
+                    yield from emit(event)
         if stop and stop.is_set:
             raise StoppedError
-    except GeneratorExit:  # a flow that is being collected can do no I/O
+    except GeneratorExit:  # a generator that is closing cannot yield a step
         raise
     except BaseException:
         yield Step(lambda: source.close(), lambda: source.aclose(), ())
         raise
     for event in reader.flush():
-        yield from emit(event) if emit else ()
+        if emit:
+            yield from emit(event)
     return reader.message()

@@ -16,21 +16,23 @@ _KEY = "coldagent_oversight"
 
 @dataclass
 class Delegation:
-    """One call to an agent. Its steps come back here if it must wait, and return to it after."""
+    """A delegation is one call to a delegate. It carries the delegate's steps across a pause."""
 
     steps: list[BaseMessage]
 
 
 class ParentTurn(NamedTuple):
+    """A parent turn passes its approval rules and redaction to the agents that its tools call."""
+
     is_anonymous: bool
-    """Only a turn can vouch that its caller has no id, rather than lost it on the way."""
+    """Whether the user has no id. This tells a delegate that the id was not lost on the way."""
     approvers: tuple[Callable[..., Any], ...]
     needs_approval: tuple[Callable[..., Any], ...]
     """Each says whether a call needs the user's approval."""
     can_pause: bool
     redactor: Redactor
     replies: list[AIMessage]
-    """Gains their model calls, whose tokens are part of this turn's."""
+    """Delegates add their replies here, so that their tokens count towards this turn."""
     was_erased: Callable[[], Flow[bool]]
     delegation: Delegation | None = None
 

@@ -29,7 +29,7 @@ logger = logging.getLogger("coldagent")
 
 
 class Recorder:
-    """Keeps the store's copy of one turn up to date. Each write rewrites that copy."""
+    """The recorder saves one running turn. Each write replaces the copy in the store."""
 
     def __init__(
         self,
@@ -42,8 +42,13 @@ class Recorder:
         summary_calls: int = SUMMARY_CALLS,
     ) -> None:
         """`history` is None for a stateless agent. The summary's model calls join `replies`."""
-        self._history, self._start, self._form, self._edge = history, start, form, edge
-        self._replies, self._parent, self._summary_calls = replies, parent, summary_calls
+        self._history = history
+        self._start = start
+        self._form = form
+        self._edge = edge
+        self._replies = replies
+        self._parent = parent
+        self._summary_calls = summary_calls
         self._pending_write, self._borrowed = start.pending_write, start.borrowed
         self._can_rewrite = bool(history and history.log.store.can_trim)
         self._has_started_calls = self._has_written = self._has_ended = False
@@ -60,7 +65,7 @@ class Recorder:
         if not self._can_rewrite:
             return
         if self._has_started_calls:
-            with suppress(StaleError, StoreError):  # the next write meets the same and reports it
+            with suppress(StaleError, StoreError):  # the next write reports such an error
                 yield from self._write_or_merge(steps, None, "interrupted", {})
         elif self._start.request.answers:  # every call was declined
             yield from self._claim(steps)
@@ -68,7 +73,7 @@ class Recorder:
     def finish(
         self, answer: AIMessage | None, status: Status, config: RunnableConfig
     ) -> Flow[StoredTurn | None]:
-        """The turn as it is stored, or None if it is not."""
+        """Save the turn's last state. Gives the stored turn, or None if nothing was stored."""
         request, steps = self._start.request, approval.reopened(self._start.state.steps)
         self._has_ended = True
         if pending(steps):
@@ -80,23 +85,24 @@ class Recorder:
         except StaleError:
             if request.replace or status == "interrupted":
                 raise
-        return (yield from self._write_apart(answer, status))
+        return (yield from self._write_as_new_turn(answer, status))
 
     def after_failure(self) -> Flow[None]:
         """Store what became of the calls. A turn that fails before any call stores nothing."""
-        steps, self._has_ended = approval.reopened(self._start.state.steps), True
+        steps = approval.reopened(self._start.state.steps)
+        self._has_ended = True
         if (self._has_started_calls or self._has_written) and not self._answer:
             yield from _quietly(self._write_or_merge(steps, None, "interrupted", {}))
 
     def after_cancellation(self) -> Flow[None]:
-        """The caller did not get the stored answer, so their retry is to continue this turn."""
+        """Mark the turn as interrupted: the caller missed its answer, so a retry continues it."""
         if self._answer and self._can_rewrite:
             yield from _quietly(
                 self._write(self._start.state.steps, self._answer, "interrupted", {})
             )
 
     def _claim(self, steps: list[BaseMessage]) -> Flow[None]:
-        """Of requests that race to answer one call, only the first gets past this."""
+        """Save the steps. If several requests answer the same call, all but the first fail."""
         is_answering = self._start.request.answers and not self._has_written
         try:
             stored = yield from self._write(steps, None, "interrupted", {})
@@ -145,7 +151,8 @@ class Recorder:
         can_wait = not (parent and parent.delegation)
         if not history or (parent and (yield from parent.was_erased())):
             return None
-        # Turns are replaced only once there is an answer. Until then, borrowed steps stay theirs.
+        # Old turns are replaced only once there is an answer. Until then they still hold the
+        # steps that this turn borrowed, so those are not stored twice.
         if pending_write.replaces and not answer:
             pending_write = replace(pending_write, replaces=(), will_replace=True, summaries=())
         own_steps = steps[self._borrowed :] if pending_write.will_replace else steps
@@ -201,8 +208,10 @@ class Recorder:
             version=new_id(),
         )
 
-    def _write_apart(self, answer: AIMessage | None, status: Status) -> Flow[StoredTurn | None]:
-        """Another request has the turn and its steps. This answer becomes a turn of its own."""
+    def _write_as_new_turn(
+        self, answer: AIMessage | None, status: Status
+    ) -> Flow[StoredTurn | None]:
+        """Store the answer as a new turn, because another request has taken this one over."""
         if not (self._history and answer):
             return None
         snapshot = yield from self._history.load()
@@ -214,7 +223,7 @@ class Recorder:
 
 
 def _add_outcomes(history: History, steps: Sequence[BaseMessage]) -> Flow[None]:
-    """Another request took over while these calls ran, and has them as started."""
+    """Add these calls' results to a turn that another request took over while they ran."""
     outcomes = {call.id: call for call in calls_in(without_open_calls(steps)) if call.result}
 
     def with_outcome(call: Call) -> Call:
@@ -235,7 +244,7 @@ def _add_outcomes(history: History, steps: Sequence[BaseMessage]) -> Flow[None]:
 
 
 def _quietly(write: Flow[StoredTurn | None]) -> Flow[None]:
-    """The caller must get the error that ended the turn, and not this write's."""
+    """Run a write without raising, so that the caller gets the error that ended the turn."""
     try:
         yield from write
     except StaleError:

@@ -1,4 +1,4 @@
-"""Asking again with less when a provider refuses a prompt."""
+"""Asking again with a smaller prompt when a provider refuses a prompt."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -35,13 +35,13 @@ def retry_with_smaller_prompt(
         has_media = any(without_media(m) is not m for m in (*prompt.window.messages, *parts.steps))
         if has_media and refusal != "too long":
             parts, smaller = parts.without_media(), None
-            less: Prompt | None = budget.prompt(parts)
+            next_prompt: Prompt | None = budget.prompt(parts)
         elif refusal == "perhaps for its media":
-            less = None
+            next_prompt = None
         else:
             smaller = smaller or budget.smaller(parts, prompt)
-            less = next((each for each in smaller if each.messages != prompt.messages), None)
-        if not less:
+            next_prompt = next((each for each in smaller if each.messages != prompt.messages), None)
+        if not next_prompt:
             raise first_error
         logger.warning("The provider refused a prompt (%s). Less of it is sent.", refusal)
-        prompt = less
+        prompt = next_prompt

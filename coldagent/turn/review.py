@@ -13,6 +13,8 @@ from coldagent.turn.schema import MismatchError, Schema
 
 
 class Answer(NamedTuple):
+    """An answer is a reply that has passed its checks, with the data that the schema read."""
+
     message: AIMessage
     data: Any = None
 
@@ -20,7 +22,8 @@ class Answer(NamedTuple):
 def review(
     reply: AIMessage, guardrails: Guardrails, schema: Schema | None, caller: Caller
 ) -> Flow[Answer | Rejection]:
-    text, data = (yield from guardrails.screen(text_of(reply), caller)), None
+    data = None
+    text = yield from guardrails.screen(text_of(reply), caller)
     if isinstance(text, Rejection):
         return text
     if schema:

@@ -16,7 +16,7 @@ from coldagent.turn.engine import Engine
 
 
 class TurnRunnable(Runnable[RequestLike, AIMessage]):
-    """Takes its history from the config, where `TurnWithHistory` puts it."""
+    """This runnable runs a turn on the history that `TurnWithHistory` puts in the config."""
 
     def __init__(self, blueprint: AgentBlueprint) -> None:
         self.name = blueprint.name

@@ -26,11 +26,13 @@ _classes = WeakValueDictionary[str, type]()
 
 
 class MismatchError(Exception):
-    """Says what is wrong with a reply, in words for the model."""
+    """This error says how a reply differs from the schema, in words meant for the model."""
 
 
 @dataclass(frozen=True)
 class Schema:
+    """A schema describes the JSON that a reply must hold, and reads it from the reply."""
+
     model: type[BaseModel]
     json_schema: dict[str, Any]
     is_short_form: bool
@@ -46,7 +48,7 @@ class Schema:
         return instruction(self.json_schema)
 
     def read(self, text: str) -> tuple[str, Any]:
-        """The reply's JSON text and its value: all of it, or else in a fence, or amid words."""
+        """Give the JSON text and its value. Tries the whole reply, code fences, then its prose."""
         text = text.strip()
         fenced = [part.strip() for part in text.split("```")[1::2]]
         fenced = [re.sub(r"(?i)^json[c5]?", "", part).strip() for part in fenced]
@@ -58,7 +60,7 @@ class Schema:
                     found.append((candidate, self._value(candidate)))
                 except ValidationError as invalid:
                     is_json = invalid.errors()[0]["type"] != "json_invalid"
-                    problems.append((len(candidate) * is_json, describe(invalid)))
+                    problems.append((len(candidate) if is_json else 0, describe(invalid)))
                 except Exception as error:  # the app's validator met a value it did not expect
                     problem = f"A value could not be checked ({type(error).__name__})."
                     problems.append((len(candidate), problem))
@@ -92,9 +94,10 @@ def _values_in(text: str) -> Iterator[str]:
 def schema_name(given: Any) -> object:
     """What to store of a schema. A class is found again by its name, and never imported."""
     if isinstance(given, type):
-        _classes[name := f"{given.__module__}:{given.__qualname__}"] = given
+        name = f"{given.__module__}:{given.__qualname__}"
+        _classes[name] = given
         return name
-    return given and dict(given)
+    return dict(given) if given else given
 
 
 def named_schema(name: object) -> object:

@@ -36,11 +36,11 @@ from coldagent.turn.state import TurnState, tool_steps
 
 @dataclass
 class TurnStart:
-    """What a turn starts from."""
+    """A turn start holds the request, history and earlier steps that a turn begins with."""
 
     request: Request
     turn: StoredTurn
-    """Its id, time and metadata. Its messages are in `state`."""
+    """The turn's id, time and metadata. Its messages are in `state`."""
     state: TurnState
     pending_write: PendingWrite
     past: Snapshot
@@ -59,15 +59,18 @@ def for_question(
     writes: bool,
     delegated_steps: Sequence[BaseMessage] = (),
 ) -> Flow[TurnStart]:
-    """`delegated_steps` are this turn's, if they have waited in the turn of a parent agent."""
+    """Start a turn on a question. A delegate that paused gets its `delegated_steps` back."""
     task = graph.task_in(config)
     for _ in history.log.attempts():
         snapshot = yield from history.load(request.replace)
         past, replaced = _split(history, snapshot, request.replace)
         *earlier, turn = history.turns_from(request.messages, snapshot.cursor.end)
-        earlier, own = not_yet_stored(earlier, past.turns, redactor), history.own_turns(snapshot)
+        earlier = not_yet_stored(earlier, past.turns, redactor)
+        own = history.own_turns(snapshot)
         paused = _paused(own, task, delegated_steps)
-        old = paused or (None if earlier else _retried(own, turn.messages[0]))
+        old = paused
+        if not old and not earlier:
+            old = _retried(own, turn.messages[0])
         unanswered = [each for each in own if each.request and each is not old]
         if not (writes and unanswered):
             break
@@ -94,12 +97,18 @@ def for_question(
     turn = replace(turn, metadata=turn.metadata | metadata)
     pending_write = PendingWrite(snapshot, earlier, old, replaced)
     return TurnStart(
-        request, turn, state, pending_write, _past(past, pending_write, state), len(borrowed), task
+        request,
+        turn,
+        state,
+        pending_write,
+        _past(past, pending_write, state),
+        borrowed=len(borrowed),
+        task=task,
     )
 
 
 def for_running(history: History, request: Request, turn_id: str, carried: int) -> Flow[TurnStart]:
-    """A turn that `for_question` opened with `carried` steps, and that may since be stored."""
+    """Rebuild the start of a running turn, which began with `carried` steps and may be stored."""
     snapshot = yield from history.load()
     if index_of(turn_id, snapshot.turns) < 0 and (position_in(turn_id) or 0) < snapshot.start:
         snapshot = yield from history.load(turn_id)
@@ -125,15 +134,18 @@ def without_history(
 
 
 def for_answers(history: History, request: Request) -> Flow[TurnStart]:
-    answers, snapshot = request.answers or {}, (yield from history.load())
+    """Continue the turn whose waiting calls the request approves or declines."""
+    answers = request.answers or {}
+    snapshot = yield from history.load()
     saved = dict(approval.turn_waiting_for(answers, history.own_turns(snapshot)).request or {})
-    inherited, is_regenerated = saved.pop("inherited", 0), saved.pop("regenerates", False)
+    inherited = saved.pop("inherited", 0)
+    is_regenerated = saved.pop("regenerates", False)
     saved.pop("task", None)
     saved["schema"] = named_schema(saved["schema"])
     request = replace(request, **saved)
     past, replaced = snapshot, list[StoredTurn]()
     if request.replace:
-        with suppress(RequestError):  # it has gone already
+        with suppress(RequestError):  # the turn to replace is already gone
             snapshot = yield from history.load(request.replace)
             past, replaced = _split(history, snapshot, request.replace)
     turn = approval.turn_waiting_for(answers, history.own_turns(snapshot))
@@ -143,7 +155,12 @@ def for_answers(history: History, request: Request) -> Flow[TurnStart]:
     state = TurnState(turn.messages[:1], steps, len(borrowed) + inherited)
     pending_write = PendingWrite(snapshot, [], turn, replaced)
     return TurnStart(
-        request, turn, state, pending_write, _past(past, pending_write, state), len(borrowed)
+        request,
+        turn,
+        state,
+        pending_write,
+        _past(past, pending_write, state),
+        borrowed=len(borrowed),
     )
 
 
@@ -152,7 +169,7 @@ def saved_request(start: TurnStart, redactor: Redactor) -> dict[str, Any]:
     request = start.request
     saved = {
         "instructions": redactor.text(request.instructions),
-        "persona": request.persona and redactor.text(request.persona),
+        "persona": redactor.text(request.persona) if request.persona else request.persona,
         "schema": schema_name(request.schema),
         "replace": request.replace,
     }
@@ -166,7 +183,7 @@ def saved_request(start: TurnStart, redactor: Redactor) -> dict[str, Any]:
 
 
 def delegated(question: list[BaseMessage], steps: Sequence[BaseMessage]) -> TurnState:
-    """If their last round was skipped, and not answered, the parent's turn is a retry."""
+    """Build a delegate's state. A skipped last round means that the parent is being retried."""
     is_retry = any(call.was_skipped for call in latest_round(steps))
     return TurnState(question, list(steps), len(steps) if is_retry else 0)
 
@@ -244,7 +261,7 @@ def _approved_steps(turn: StoredTurn) -> list[BaseMessage]:
 
 
 def _steps_that_ran(turn: StoredTurn) -> list[BaseMessage]:
-    """Without a last round in which nothing ran, so that the model asks for it again."""
+    """The turn's tool steps. A last round in which nothing ran is left out, to be asked again."""
     steps = without_open_calls(tool_steps(turn.messages))
     last = latest_round(steps)
     if last and all(call.was_skipped and not call.delegate_steps for call in last):

@@ -1,4 +1,4 @@
-"""A running turn as data. At every moment it is a transcript that can be stored and continued."""
+"""The messages of a running turn, which can be stored and continued at any moment."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from coldagent.text.redaction import Redactor
 
 @dataclass
 class TurnState:
-    """The question, and the steps that have been taken to answer it."""
+    """A turn's state is its question and the steps taken so far to answer it."""
 
     question: list[BaseMessage]
     steps: list[BaseMessage] = field(default_factory=list)
@@ -23,7 +23,7 @@ class TurnState:
     """How many of the steps come from an earlier attempt. None of their calls runs again."""
 
     def begin_round(self, reply: AIMessage, redactor: Redactor) -> list[Call]:
-        """Give each of the reply's calls an id. They count as skipped until they are looked at."""
+        """Add the reply and give each call an id. A call counts as skipped until it is handled."""
         self.steps.append(reply)
         calls = []
         for asked in calls_of(reply):

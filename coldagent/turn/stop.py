@@ -11,10 +11,12 @@ from coldagent.runtime import on_thread
 
 
 class StoppedError(Exception):
-    """Ends a turn's dialogue where it is."""
+    """This error ends the agent loop when the reader stops the stream."""
 
 
 class Stop:
+    """A stop is a flag that also wakes a turn that is waiting for the model's next chunk."""
+
     def __init__(self) -> None:
         self.is_set = False
         self._wake: Callable[[], object] = lambda: None
@@ -26,8 +28,10 @@ class Stop:
             self._wake()
 
     def until_set(self, source: Generator[Any]) -> Generator[Any]:
-        """Another thread does the reading, since not every model's read can be interrupted."""
-        queue, hangup, is_wanted = SimpleQueue[Any](), Hangup(), True
+        """Yield chunks until stopped. A thread reads them, as some reads cannot be interrupted."""
+        queue = SimpleQueue[Any]()
+        hangup = Hangup()
+        is_wanted = True
 
         def pump() -> None:
             try:
@@ -39,7 +43,8 @@ class Stop:
             finally:
                 queue.put(None)
 
-        self._wake, reading = lambda: queue.put(None), on_thread(pump)
+        reading = on_thread(pump)
+        self._wake = lambda: queue.put(None)
         try:
             while not self.is_set and (chunk := queue.get()) is not None:
                 yield chunk
@@ -50,9 +55,11 @@ class Stop:
             hangup.hang_up()
 
     async def anext(self, source: AsyncIterator[Any], end: None) -> Any:
-        """As `asyncio.timeout` would interrupt it, without that object's cost for each chunk."""
+        """Await the next chunk, or give `end` if stopped. Cheaper than `asyncio.timeout`."""
         task: Any = asyncio.current_task()
-        self._waiting, self._wake, cancelling = task, self._interrupt_soon, task.cancelling()
+        cancelling = task.cancelling()
+        self._waiting = task
+        self._wake = self._interrupt_soon
         try:
             return end if self.is_set else await anext(source, end)
         except asyncio.CancelledError:
@@ -68,5 +75,5 @@ class Stop:
 
     def _interrupt(self) -> None:
         task, self._waiting = self._waiting, None
-        if task:  # or the chunk came first
+        if task:  # None if the chunk arrived first
             task.cancel()

@@ -16,7 +16,7 @@ from coldagent.turn.state import tool_steps
 
 
 class StoredForm:
-    """Converts one turn's messages for each of its writes."""
+    """The stored form converts one turn's messages for each of its writes."""
 
     def __init__(self, start: TurnStart, redactor: Redactor, hides_remarks: bool = False) -> None:
         """Remarks are what the model says beside its calls, unseen by output guardrails."""
@@ -26,7 +26,9 @@ class StoredForm:
 
     def earlier(self, turn: StoredTurn) -> StoredTurn:
         """A turn that came with the request."""
-        return replace(turn, messages=[self._message(each, True) for each in turn.messages])
+        return replace(
+            turn, messages=[self._message(each, is_finished=True) for each in turn.messages]
+        )
 
     def steps(self, steps: Sequence[BaseMessage], is_finished: bool = False) -> list[BaseMessage]:
         return [self._step(step, is_finished) for step in tool_steps(steps)]
@@ -40,32 +42,35 @@ class StoredForm:
         can_rewrite: bool,
     ) -> tuple[list[BaseMessage], str]:
         """The turn's messages, and its question's fingerprint if a later request may need it."""
-        question, kept = (
-            self._step(self._question, True),
-            self.steps(steps, status != "interrupted"),
-        )
-        said = [self._message(answer, True)] if answer else []
+        question = self._step(self._question, is_finished=True)
+        kept = self.steps(steps, is_finished=status != "interrupted")
+        answers = [self._message(answer, is_finished=True)] if answer else []
         if status == "complete":
-            may_go_on = any(map(has_approved_effect, calls_in(kept)))
+            may_continue = any(map(has_approved_effect, calls_in(kept)))
         else:
-            may_go_on = bool(kept) or status == "interrupted"
+            may_continue = bool(kept) or status == "interrupted"
 
         def settled(call: Call) -> Call:
             # Real arguments are stored only where a later write will remove them.
             if call.is_open and not (can_rewrite and (can_wait or call.task)):
                 return call.skipped()
-            return call if may_go_on else replace(call, fingerprint="")
+            return call if may_continue else replace(call, fingerprint="")
 
-        if may_go_on and not self._fingerprint:
+        if may_continue and not self._fingerprint:
             self._fingerprint = fingerprint(self._question.content, question.content)
-        return [question, *with_calls(kept, settled), *said], self._fingerprint if may_go_on else ""
+        return [
+            question,
+            *with_calls(kept, settled),
+            *answers,
+        ], self._fingerprint if may_continue else ""
 
     def _step(self, step: BaseMessage, is_finished: bool) -> BaseMessage:
-        """Every write has all the steps so far, and each is redacted only once."""
+        """Convert a step and cache the result, because every write repeats the earlier steps."""
         key = id(step), is_finished and step.type == "ai"
         if key not in self._converted:
             shown = with_text(step, "") if self._hides_remarks and calls_of(step) else step
-            self._converted[key] = step, self._message(shown, is_finished)  # `step` keeps its id
+            # Holding `step` stops Python from giving its id() to another object.
+            self._converted[key] = step, self._message(shown, is_finished)
         return self._converted[key][1]
 
     def _message(self, message: BaseMessage, is_finished: bool) -> BaseMessage:

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class ToolRounds:
-    """Runs a turn's tool calls, and has each round stored before and after it runs."""
+    """This class runs a turn's tool calls, and has each round stored before and after it runs."""
 
     toolbox: Toolbox
     state: TurnState
@@ -59,7 +59,7 @@ class ToolRounds:
         calls = self.state.begin_round(reply, self.as_parent.redactor)
         return self._answer(calls, config, broken)
 
-    def go_on(self, config: RunnableConfig) -> Emitting[Event, None]:
+    def resume(self, config: RunnableConfig) -> Emitting[Event, None]:
         """Finish the round that the user's approval, or a graph's `interrupt()`, had paused."""
         steps = self.state.steps
         calls = [call for call in latest_round(steps) if call.at >= self.state.inherited]
@@ -79,8 +79,10 @@ class ToolRounds:
     ) -> Emitting[Event, None]:
         calls, executions = list[Call](), dict[int, ToolExecution]()
         for call in asked:  # one at a time, as a person may be asked
-            if (decided := (yield from self._result_without_running(call, broken))) is not None:
-                self.state.update(call := decided)
+            decided = yield from self._result_without_running(call, broken)
+            if decided is not None:
+                call = decided
+                self.state.update(call)
             if call.state != "waiting" or call.task:
                 calls.append(call)
                 yield ToolCallEvent(call.id, call.name, call.arguments)
@@ -96,9 +98,10 @@ class ToolRounds:
             executions[call.at] = ToolExecution(call.name, call.arguments, text, failed, exception)
             return ToolResultEvent(call.id, call.name, text, failed)
 
+        # In a graph, calls run one by one, so that each gets the answer to its own `interrupt()`.
+        batches = [[call] for call in calls] if graph.task_in(config) else [calls]
         try:
-            # In a graph they take turns, so that each gets the answer to its own `interrupt()`.
-            for batch in [[call] for call in calls] if graph.task_in(config) else [calls]:
+            for batch in batches:
                 if self.stop and self.stop.is_set:
                     raise StoppedError
                 yield from self._start([call for call in batch if _is_to_run(call)])
@@ -141,7 +144,7 @@ class ToolRounds:
         return call.finished(failure(asked, reason))
 
     def _start(self, calls: list[Call]) -> Flow[None]:
-        """The store says that they have started before they do, so that no retry runs them."""
+        """Store the calls as started before they run, so that a retry does not run them again."""
         if not calls:
             return
         steps = list(self.state.steps)
@@ -175,7 +178,7 @@ class ToolRounds:
         return replace(call.finished(result), delegate_steps=without_open_calls(steps)), exception
 
     def _wait_for_graph(self, paused: Call, round_: list[Call], task: str | None) -> None:
-        """The calls that come after it wait too, and so keep their real arguments."""
+        """Mark the paused call and those after it as waiting, so that their arguments are kept."""
         if any(map(_involves_the_user, all_calls(self.state.steps))):
             self.state.update(paused.skipped())
             # A graph hands out answers by position, so one could go to the wrong question.
@@ -185,7 +188,7 @@ class ToolRounds:
             )
         for call in round_:
             if call.at >= paused.at and _is_to_run(call):
-                pauses = call.pauses + (call is paused)
+                pauses = call.pauses + 1 if call is paused else call.pauses
                 waits = replace(call.moved_to("waiting"), task=task, pauses=pauses)
                 self.state.update(waits if task else call.skipped())
 

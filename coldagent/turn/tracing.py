@@ -37,7 +37,7 @@ def traced(
     try:
         response = yield from _under(patch_config(config, callbacks=run.get_child()), start)
     except BaseException as error:
-        if not isinstance(error, GeneratorExit):  # a flow that is being collected can do no I/O
+        if not isinstance(error, GeneratorExit):  # a closing generator cannot yield a step
             yield from resolved(run.on_chain_error(error))
         raise
     yield from resolved(run.on_chain_end(response.raw))

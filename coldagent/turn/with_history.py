@@ -27,7 +27,7 @@ _SPECS = [
 
 
 class TurnWithHistory(RunnableWithMessageHistory):
-    """Keeps the session factory, config specs and binding, and replaces the listener pipeline.
+    """This subclass finds a session's history as LangChain does, but lets the turn do the saving.
 
     The stock pipeline saves in a listener, which hides a failed write, and finds the new messages
     by the history's length, which loses them when turns overlap.
@@ -58,7 +58,7 @@ class TurnWithHistory(RunnableWithMessageHistory):
         config: RunnableConfig | None,
         options: Mapping[str, Any],
     ) -> Engine:
-        """The turn that `invoke` takes, for callers who may name the user without a config."""
+        """Build the same turn as `invoke`, but with the user and conversation as arguments."""
         history = self.get_session_history(*caller_ids(user_id, conversation, config))
         if config:  # as `invoke` does, so that a turn inside a tool stays under its parent
             config = merge_configs(ensure_config(), config)
