@@ -1,1 +1,1 @@
-"""Tools: Python callables and classes, and MCP servers."""
+"""Turns the app's functions, objects and MCP servers into tools, and runs calls to them."""

@@ -22,7 +22,7 @@ _RESERVED = {"args", "callbacks", "config", "run_manager"}
 
 
 class MCPEntry:
-    """The tools of some MCP clients, or those of them that `methods` lists."""
+    """An MCP entry offers the tools of its clients, or only those that `methods` lists."""
 
     def __init__(
         self, clients: list[MCPClient], methods: list[MethodKeys] | None, path: str
@@ -52,6 +52,8 @@ class MCPEntry:
 
 
 class Collection:
+    """A collection sorts the entries of `tools` into local tools and MCP entries."""
+
     def __init__(self, entries: list[Any], context: Context) -> None:
         self.tools: list[BaseTool] = []
         self.mcp_entries: list[MCPEntry] = []
@@ -101,7 +103,7 @@ def _methods(component: object, listed: list[MethodKeys] | None, path: str) -> I
         for name, member in inspect.getmembers_static(component)
         if not name.startswith("_")
         and (inspect.isfunction(member) or isinstance(member, staticmethod | classmethod))
-        and not _is_borrowed(member, component)
+        and not _is_defined_elsewhere(member, component)
     ]
     if not listed and not public:
         raise ConfigError(f"{path}: {kind.__name__} has no public method.")
@@ -114,7 +116,7 @@ def _methods(component: object, listed: list[MethodKeys] | None, path: str) -> I
         yield _from_function(getattr(component, keys.method), path, keys.method, keys.description)
 
 
-def _is_borrowed(member: Any, component: object) -> bool:
+def _is_defined_elsewhere(member: Any, component: object) -> bool:
     """Whether a function is only imported by a module, or inherited from pydantic."""
     home = str(getattr(member, "__module__", ""))
     if inspect.ismodule(component):

@@ -17,6 +17,8 @@ from coldagent.tools.results import returning_json
 
 
 class Entry:
+    """An entry holds one tool, the schema that the model sees, and its hidden parameters."""
+
     def __init__(self, tool: BaseTool) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
             raise ConfigError(
@@ -46,20 +48,19 @@ class Entry:
             if name in parameters.get("required", ()):
                 parameters["required"].remove(name)
         # Injected parameters, which the model neither sees nor sets.
-        self._hidden = {*fields, *tool._injected_args_keys} - parameters.get(
-            "properties", {}
-        ).keys()
+        shown = parameters.get("properties", {})
+        self._hidden = {*fields, *tool._injected_args_keys} - shown.keys()
         self._check_parameters(tool, fields)
 
     def _check_parameters(self, tool: BaseTool, fields: Mapping[str, Any]) -> None:
-        """Refuse now what would fail, or be dropped, on every call."""
+        """Reject at setup a parameter that would fail, or be dropped, on every call."""
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
         parameters = inspect.signature(function).parameters
         shown = self.schema["function"]["parameters"].get("properties", {})
         for name, each in parameters.items():
-            is_open = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            is_variadic = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             is_inferred = not isinstance(tool.args_schema, dict)
-            if is_open and is_inferred and {name, f"v__{name}"} & {*shown, *fields}:
+            if is_variadic and is_inferred and {name, f"v__{name}"} & {*shown, *fields}:
                 raise ConfigError(
                     f"tools: {tool.name} takes {each.replace(annotation=each.empty)}, which a "
                     "model cannot fill in. Name each parameter, or take a dict or a list."
@@ -68,7 +69,11 @@ class Entry:
             declared, field = parameters.get(name), fields.get(name)
             if re.search("InjectedToolCallId|RunnableConfig|Callback", f"{declared} {field}"):
                 continue
-            if declared.default is declared.empty if declared else field and field.is_required():
+            if declared:
+                is_required = declared.default is declared.empty
+            else:
+                is_required = field is not None and field.is_required()
+            if is_required:
                 raise ConfigError(
                     f"tools: nothing here injects '{name}' into {tool.name}. Give it a default, "
                     "fix it with functools.partial, or take a Caller."

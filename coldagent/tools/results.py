@@ -43,7 +43,7 @@ def _schema_names(tool: BaseTool) -> tuple[str, str | None]:
 
 
 def returning_json(tool: BaseTool) -> BaseTool:
-    """A copy that runs the tool itself, and converts the result before LangChain takes its repr."""
+    """Copy a tool so that it returns JSON, where LangChain would use the result's repr."""
 
     def converted(result: Any) -> Any:
         if tool.response_format == "content_and_artifact" and isinstance(result, tuple) and result:
@@ -91,7 +91,7 @@ def _plain(value: Any) -> Any:
 
 
 def presentable(result: ToolMessage) -> ToolMessage:
-    """The result as every provider and store can take it. The artifact is the app's alone."""
+    """Put a result in a form that every provider and store accepts, without its artifact."""
     content = result.content
     if isinstance(content, list):
         if not content or not all(map(_is_block, content)):

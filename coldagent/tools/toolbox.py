@@ -19,12 +19,14 @@ from coldagent.tools.results import explain, failure, presentable
 
 
 class Toolbox:
+    """A toolbox holds an agent's tools by name, and checks and runs calls to them."""
+
     def __init__(self, collection: Collection) -> None:
         self._collection = collection
         self._unlisted = bool(collection.mcp_entries)
         self._offered: list[list[BaseTool]] = []
         self._own = [Entry(tool) for tool in collection.tools]
-        self._enter([])
+        self._set_entries([])
 
     def open(self) -> Flow[None]:
         """Take the MCP servers' tools as they are now. Clients ask a server only after a change."""
@@ -35,7 +37,7 @@ class Toolbox:
                 source.check(offered[-1])
         if offered != self._offered:
             pairs = zip(sources, offered, strict=True)
-            self._enter([tool for source, tools in pairs for tool in source.chosen(tools)])
+            self._set_entries([tool for source, tools in pairs for tool in source.chosen(tools)])
             self._offered, self._unlisted = offered, False
 
     def close(self) -> None:
@@ -43,11 +45,14 @@ class Toolbox:
             client.close()
 
     def description(self) -> str:
-        return ", ".join([*self._entries, *["MCP tools (not listed yet)"] * self._unlisted])
+        names = list(self._entries)
+        if self._unlisted:
+            names.append("MCP tools (not listed yet)")
+        return ", ".join(names)
 
     @property
     def tools(self) -> list[BaseTool]:
-        """The app's own, without those of MCP servers."""
+        """The app's own tools, without those of MCP servers."""
         return self._collection.tools
 
     def names(self) -> set[str] | None:
@@ -65,7 +70,8 @@ class Toolbox:
         gates: Sequence[Callable[..., Any]],
     ) -> Flow[ToolMessage | Literal["run", "ask"]]:
         """Whether to run the call or ask the user first; or else what the model is told."""
-        if not (entry := self._entries.get(name := asked["name"])):
+        name = asked["name"]
+        if not (entry := self._entries.get(name)):
             return failure(
                 asked, f"There is no tool named '{name}'. {suggest(name, self._entries)}"
             )
@@ -74,7 +80,8 @@ class Toolbox:
         except ValidationError as invalid:
             return failure(asked, explain(entry.tool, invalid))
         for approve in approvers:
-            if (verdict := (yield from call(approve, name, arguments, caller))) is not True:
+            verdict = yield from call(approve, name, arguments, caller)
+            if verdict is not True:
                 reason = f": {verdict}" if isinstance(verdict, str) and verdict else "."
                 return failure(asked, f"The app refused this call{reason}")
         for needs_approval in gates:
@@ -92,15 +99,16 @@ class Toolbox:
         try:
             return presentable((yield from _invoke(entry.tool, tool_call, config))), None
         except Exception as error:
-            # LangGraph's interrupt() and its kin are control flow, meant for the graph.
+            # LangGraph's interrupt() and similar errors are control flow, meant for the graph.
             if isinstance(error, getattr(sys.modules.get("langgraph.errors"), "GraphBubbleUp", ())):
                 raise
             return failure(asked, explain(entry.tool, error)), error
 
-    def _enter(self, remote: list[BaseTool]) -> None:
+    def _set_entries(self, remote: list[BaseTool]) -> None:
         entries: dict[str, Entry] = {}
         for entry in *self._own, *map(Entry, remote):
-            if entries.setdefault(name := entry.tool.name, entry) is not entry:
+            name = entry.tool.name
+            if entries.setdefault(name, entry) is not entry:
                 raise ConfigError(
                     f"tools: two tools are named '{name}'. Rename one, or leave it out of methods."
                 )
