@@ -36,13 +36,14 @@ def response_html(
     return _frame(
         *calls,
         _plain(text) if is_data else _markdown(text),
-        cards and _details(f"{len(sources)} retrieved", cards),
+        _details(f"{len(sources)} retrieved", cards) if cards else "",
         _caption(" · ".join(facts)),
     )
 
 
 def call_html(name: str, arguments: object, result: str, failed: bool) -> str:
-    return _details(f"{name}({_json(arguments)})" + " failed" * failed, _plain(result))
+    suffix = " failed" if failed else ""
+    return _details(f"{name}({_json(arguments)}){suffix}", _plain(result))
 
 
 def waiting_html(id_: str, name: str, arguments: object) -> str:
@@ -109,9 +110,8 @@ def _frame(*parts: str) -> str:
 def _transcript(messages: Sequence[BaseMessage]) -> str:
     left_out = len(messages) - MAX_SHOWN_MESSAGES
     cards = (_card(m.type, _body(m), titled=True) for m in messages[-MAX_SHOWN_MESSAGES:])
-    return (_caption(f"{left_out:,} earlier messages not shown") if left_out > 0 else "") + "".join(
-        cards
-    )
+    notice = _caption(f"{left_out:,} earlier messages not shown") if left_out > 0 else ""
+    return notice + "".join(cards)
 
 
 def _body(message: BaseMessage) -> str:
@@ -125,10 +125,9 @@ def _body(message: BaseMessage) -> str:
 
 def _card(role: str, body: str, titled: bool = False) -> str:
     title, colour = _ROLES.get(role, _ROLES["system"])
+    heading = _caption(title) if titled else ""
     style = f"border-left:3px solid rgb({colour});background:rgba({colour},.09)"
-    return (
-        f'<div style="{style};padding:4px 10px;margin:4px 0">{_caption(title) * titled}{body}</div>'
-    )
+    return f'<div style="{style};padding:4px 10px;margin:4px 0">{heading}{body}</div>'
 
 
 def _details(summary: str, body: str) -> str:

@@ -31,7 +31,7 @@ RequestLike = str | Mapping[str, Any] | BaseMessage | PromptValue | Sequence[Any
 
 
 class Omitted(Enum):
-    """No user id was passed, which differs from a look-up that returned None."""
+    """This marker means that no user id was passed, as opposed to an id of None."""
 
     USER = "omitted"
 
@@ -57,7 +57,8 @@ class Caller:
         return vars(self).get("_context", MappingProxyType({}))  # type: ignore[no-any-return]
 
     def with_context(self, context: Mapping[str, Any]) -> Self:
-        vars(copy := replace(self))["_context"] = context
+        copy = replace(self)
+        vars(copy)["_context"] = context
         return copy
 
 
@@ -91,9 +92,12 @@ def id_text(value: object, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, Id):
         kind = "None" if value is None else type(value).__name__
         raise RequestError(f"The {what} must be a non-blank str, an int or a UUID, not {kind}.")
-    too_long = isinstance(value, int) and abs(value) >= 10**MAX_ID_CHARACTERS
-    # str.__str__ gives a str-based enum's value rather than its name.
-    text = "" if too_long else str.__str__(value) if isinstance(value, str) else str(value)
+    if isinstance(value, str):
+        text = str.__str__(value)  # gives a str-based enum's value rather than its name
+    elif isinstance(value, int) and abs(value) >= 10**MAX_ID_CHARACTERS:
+        text = ""  # rejected below; str() itself raises on a very large int
+    else:
+        text = str(value)
     if len(text) > MAX_ID_CHARACTERS or not text.strip():
         raise RequestError(
             f"The {what} must be non-blank and at most {MAX_ID_CHARACTERS} characters long."
@@ -103,21 +107,25 @@ def id_text(value: object, what: str) -> str:
 
 @dataclass(frozen=True)
 class Request:
+    """A request is a caller's input, checked and brought into one form."""
+
     messages: list[BaseMessage] = field(repr=False)
     """Ends with the user's message, and holds no system message."""
     instructions: str = field(default="", repr=False)
     """The system messages that came with them, which are added to the agent's persona."""
     persona: str | None = field(default=None, repr=False)
-    """Replaces the agent's."""
+    """A system message that replaces the agent's own."""
     schema: Any = None
     metadata: dict[str, Any] | None = field(default=None, repr=False)
     replace: str | None = None
     context: Mapping[str, Any] | None = field(default=None, repr=False)
     answers: Mapping[str, bool | str] | None = field(default=None, repr=False)
-    """To the calls that wait for approval. A request with these has no messages."""
+    """The user's answers to calls that wait for approval. Such a request has no messages."""
 
 
 class _RequestKeys(Keys):
+    """These are the keys of a request that is given as a dict."""
+
     synonyms: ClassVar[Mapping[str, str]] = {"schema": "reply_schema"}
 
     user_message: Any = None
@@ -136,6 +144,8 @@ class _RequestKeys(Keys):
 
 
 class _UserMessageKeys(Keys):
+    """These are the keys of a `user_message` that is given as a dict."""
+
     message: Any
 
 
@@ -175,8 +185,10 @@ def _with_options(request: Request, options: Mapping[str, Any]) -> Request:
 
 
 def _answers(given: object) -> dict[str, bool | str]:
-    is_dict = isinstance(given, Mapping) and given
-    if not is_dict or not all(isinstance(answer, bool | str) for answer in is_dict.values()):
+    is_valid = isinstance(given, Mapping) and all(
+        isinstance(answer, bool | str) for answer in given.values()
+    )
+    if not is_valid or not given:
         raise RequestError("resume needs a dict from a call's id to True, False or a reason.")
     return json_object(given, "The answers", MAX_METADATA_CHARACTERS)
 

@@ -43,7 +43,7 @@ def without_community_warning() -> Iterator[None]:
 
 
 class Guard:
-    """A lock that neither Ctrl-C nor a fork can leave held."""
+    """A guard runs functions under a lock that neither Ctrl-C nor a fork can leave held."""
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.RLock] = {}
@@ -61,7 +61,7 @@ class Guard:
 
 
 class PerProcess(Generic[T]):
-    """One value per process, so that a forked child shares no socket, lock or thread."""
+    """This class keeps one value per process, so that a fork shares no socket, lock or thread."""
 
     def __init__(self, create: Callable[[], T]) -> None:
         self._create = create
@@ -100,7 +100,7 @@ def on_thread(function: Callable[..., T], *args: Any) -> Future[T]:
 
 
 class KeyedLocks:
-    """Makes this process's threads take turns on a key, with a fixed number of locks."""
+    """These locks let one thread at a time work on a key. Keys share a fixed number of locks."""
 
     def __init__(self) -> None:
         self._locks = PerProcess(lambda: [threading.Lock() for _ in range(256)])
@@ -111,13 +111,13 @@ class KeyedLocks:
 
 
 class PerLoop(Generic[T]):
-    """One value per event loop, closed when that loop shuts down."""
+    """This class keeps one value per event loop, and closes it when that loop shuts down."""
 
     def __init__(self, create: Callable[[], T], close: Callable[[T], Awaitable[object]]) -> None:
         self._create = create
         self._close = close
         self._values: dict[asyncio.AbstractEventLoop, tuple[T, AsyncGenerator[None]]] = {}
-        # Held from outside, so that asyncio can close the values before they are collected.
+        # The finalizer keeps the values out of garbage cycles, so asyncio can still close them.
         weakref.finalize(self, self._values.clear).atexit = False
 
     async def get(self) -> T:
@@ -147,7 +147,7 @@ async def _close_at_shutdown(
 
 
 class LoopThread:
-    """An event loop on its own thread: how sync code awaits, even inside a running loop."""
+    """A loop thread runs an event loop, so that sync code can await even in a running loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()

@@ -18,7 +18,9 @@ from coldagent.turn.stop import Stop
 _STOP_WAIT_SECONDS = 2
 
 
-class _Ending:
+class _HasResponse:
+    """This base class gives both kinds of stream their `response`."""
+
     _response: ChatResponse | None = None
 
     @property
@@ -31,7 +33,7 @@ class _Ending:
         return self._response
 
 
-class ChatStream(_Ending, Iterator[str]):
+class ChatStream(_HasResponse, Iterator[str]):
     """An iterator of the reply's text, and a context manager that calls `close`."""
 
     def __init__(self, turn: Engine) -> None:
@@ -53,7 +55,7 @@ class ChatStream(_Ending, Iterator[str]):
     def stop(self) -> None:
         """End the stream, from any thread, and store the text so far. A running tool finishes."""
         self._stop.set()
-        if self._reading.acquire(timeout=_STOP_WAIT_SECONDS):  # or its reader will finish it
+        if self._reading.acquire(timeout=_STOP_WAIT_SECONDS):  # else the reader ends the turn
             try:
                 if not self._pieces.gi_running:  # type: ignore[attr-defined]
                     self._next_event()
@@ -90,7 +92,7 @@ class ChatStream(_Ending, Iterator[str]):
             display.show_live("".join(self._read), self, lambda: self._response)
 
 
-class AsyncChatStream(_Ending, AsyncIterator[str]):
+class AsyncChatStream(_HasResponse, AsyncIterator[str]):
     """An async iterator of the reply's text, and an async context manager that calls `aclose`."""
 
     def __init__(self, turn: Engine) -> None:
@@ -148,7 +150,7 @@ class AsyncChatStream(_Ending, AsyncIterator[str]):
 
 
 class _Stopping:
-    """Unlike a coroutine, it goes on whether or not it is awaited."""
+    """This awaitable waits for a stop, which goes ahead whether or not it is awaited."""
 
     def __init__(self, work: Future[Any] | None) -> None:
         self._work = work
