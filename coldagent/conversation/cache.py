@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Cache(Generic[T]):
-    """The least recent user's entries go first, oldest first."""
+    """A cache that, when full, drops the oldest entries of the least recently active user."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._bytes = max_bytes, 0
@@ -17,20 +17,22 @@ class Cache(Generic[T]):
         self._guard = Guard()
 
     def get(self, user: object, name: object) -> T | None:
-        entry = entries.get(name) if (entries := self._users.get(user)) else None
+        entries = self._users.get(user)
+        entry = entries.get(name) if entries else None
         return entry[0] if entry else None
 
     def put(self, user: object, name: object, value: T, size: int) -> None:
         self._guard.run(self._put, user, name, value, size)
 
     def drop(self, user: object, name: object = None) -> None:
-        """One entry, or all of the user's."""
-        for each in list(self._users.get(user, ())) if name is None else [name]:
+        """Remove one entry or, without a name, all of the user's entries."""
+        names = list(self._users.get(user, ())) if name is None else [name]
+        for each in names:
             self._guard.run(self._drop, user, each)
 
     def _put(self, user: object, name: object, value: T, size: int) -> None:
         self._drop(user, name)
-        if size <= self._max_bytes:  # or it would push out everyone else, and then itself
+        if size <= self._max_bytes:  # a larger entry would empty the cache and still not fit
             self._users.setdefault(user, OrderedDict())[name] = value, size
             self._users.move_to_end(user)
             self._bytes += size

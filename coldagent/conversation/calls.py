@@ -30,11 +30,11 @@ class Call:
     """A tool call that the model made, and what has become of it."""
 
     id: str
-    """Our own. Some providers give every call the same id."""
+    """Our own id, since some providers give every call the same one."""
     provider_id: str
     name: str
     arguments: Any
-    """The real ones while it can still run. After that, they may be redacted."""
+    """The real arguments while the call can still run. Afterwards they may be redacted."""
     at: int
     """The index of its result among the turn's steps."""
     state: CallState
@@ -42,9 +42,9 @@ class Call:
     """None while it has no outcome."""
     user_approved: bool = False
     was_skipped: bool = False
-    """It failed only because the turn ended first."""
+    """Whether it counts as failed only because the turn ended before it could run."""
     fingerprint: str = ""
-    """Of its arguments, if redaction changes them."""
+    """A fingerprint of the real arguments, if redaction changes them."""
     delegate_steps: Sequence[BaseMessage] = ()
     """For a call to another agent: that agent's steps, if one of them needed approval."""
     task: str | None = None
@@ -54,7 +54,7 @@ class Call:
 
     @property
     def as_asked(self) -> dict[str, Any]:
-        """In LangChain's form."""
+        """The call in LangChain's form."""
         return {"id": self.provider_id, "name": self.name, "args": self.arguments}
 
     @property
@@ -72,7 +72,7 @@ class Call:
         )
 
     def moved_to(self, state: CallState) -> Self:
-        """In a state that has no outcome."""
+        """A copy in that state, without a result."""
         return replace(self, state=state, result=None, was_skipped=False, task=None)
 
     def finished(self, result: BaseMessage) -> Self:
@@ -128,7 +128,7 @@ def calls_in(steps: Sequence[BaseMessage], id_prefix: str = "") -> list[Call]:
 
 
 def all_calls(steps: Sequence[BaseMessage], id_prefix: str = "") -> Iterator[Call]:
-    """With the calls of delegates, each after the call that asked the delegate."""
+    """The steps' calls, each followed by the calls of the delegate that it asked."""
     for call in calls_in(steps, id_prefix):
         yield call
         yield from all_calls(call.delegate_steps, f"{call.id}/")
@@ -154,7 +154,7 @@ def with_calls(steps: Sequence[BaseMessage], change: Callable[[Call], Call]) -> 
 
 
 def without_open_calls(steps: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """For steps that no one can approve any more."""
+    """The steps with their open calls skipped, for when no one can approve them any more."""
     return with_calls(steps, lambda call: call.skipped() if call.is_open else call)
 
 
@@ -175,7 +175,7 @@ def has_approved_effect(call: Call) -> bool:
 
 
 def listed(steps: Sequence[BaseMessage], turn_id: str) -> list[TurnCall]:
-    """As an app shows them. A repeat that was given an earlier call's result has that call's id."""
+    """The calls as an app sees them. A repeat that reused an earlier result is listed once."""
     found: dict[str, TurnCall] = {}
     for call in all_calls(steps, f"{turn_id}."):
         result = text_of(call.result) if call.result else None

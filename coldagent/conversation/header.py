@@ -1,4 +1,4 @@
-"""What is stored beside a conversation's log."""
+"""The header of a conversation: its summaries, title, retention and holds."""
 
 from typing import Any, NamedTuple, Self
 
@@ -6,6 +6,8 @@ from coldagent.conversation.retention import Retention
 
 
 class Summary(NamedTuple):
+    """A summary covers a conversation from its start up to one turn."""
+
     text: str
     through: str
     """The id of the newest turn that it covers."""
@@ -16,7 +18,7 @@ class Summary(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """Keeps an unfinished turn from being trimmed, so that it can be resumed or retried."""
+    """A hold keeps an unfinished turn from being trimmed, so it can be resumed or retried."""
 
     turn_id: str
     member: str
@@ -27,11 +29,13 @@ class Hold(NamedTuple):
 
 
 class ConversationHeader(NamedTuple):
+    """The header holds what is stored about a conversation apart from its turns."""
+
     retention: Retention | None = None
     summaries: tuple[Summary, ...] = ()
-    """The current one last. `undo` falls back to an earlier one, which lacks the undone turn."""
+    """Oldest first. `undo` falls back to an earlier summary, which lacks the undone turn."""
     revision: int = 0
-    """Grows when the log changes in its middle, which a cursor at its end cannot tell."""
+    """Goes up when turns in the middle of the log change, which a cursor cannot detect."""
     title: str = ""
     default_title: str = ""
     """The start of the first question, which is the title until one is set or that turn goes."""
@@ -43,28 +47,32 @@ class ConversationHeader(NamedTuple):
     reserved_by: str = ""
     """The random token of a writer that others wait for. See `writing.py`."""
     has_old_key: bool = False
-    """The next write then seals it again, so that it does not outlast the key's records."""
+    """Whether an old key encrypted it. If so, the next write uses the current key."""
 
     @property
     def summary(self) -> Summary | None:
         return self.summaries[-1] if self.summaries else None
 
     def before(self, position: int) -> Self:
-        """Without the summaries that cover anything from that position on."""
+        """A copy without the summaries that cover anything from that position on."""
         summaries = tuple(each for each in self.summaries if each.end <= position)
         fell_back = self.fell_back or len(summaries) < len(self.summaries)
         return self._replace(summaries=summaries, fell_back=fell_back)
 
     def to_json(self) -> dict[str, Any]:
         current = self.summary or Summary("", "")
-        fields: dict[str, Any] = {"retention": self.retention, "revision": self.revision}
-        fields |= {"title": self.title, "opening": self.default_title, "holds": self.holds}
-        fields |= {
+        return {
+            **current._asdict(),
+            "earlier": self.summaries[:-1],
+            "retention": self.retention,
+            "revision": self.revision,
+            "title": self.title,
+            "opening": self.default_title,
+            "holds": self.holds,
             "origin": self.origin,
             "fell_back": self.fell_back,
             "reserved_by": self.reserved_by,
         }
-        return {**current._asdict(), "earlier": self.summaries[:-1], **fields}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

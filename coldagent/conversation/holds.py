@@ -13,8 +13,10 @@ CONTINUE_SECONDS = 15 * 60
 
 
 def retry_deadline(turn: StoredTurn) -> float:
-    """As a Unix time."""
-    return turn.created_at.timestamp() + turn.duration + CONTINUE_SECONDS if turn.created_at else 0
+    """The Unix time until which asking the same question continues this turn."""
+    if not turn.created_at:
+        return 0
+    return turn.created_at.timestamp() + turn.duration + CONTINUE_SECONDS
 
 
 def live(holds: Iterable[Hold]) -> list[Hold]:
@@ -22,7 +24,7 @@ def live(holds: Iterable[Hold]) -> list[Hold]:
 
 
 def holds_for_waiting(turns: Iterable[StoredTurn]) -> tuple[Hold, ...]:
-    """A turn that is to replace others also holds those, and the history before them."""
+    """A hold for each turn that awaits approval. A waiting edit holds the whole log."""
     return tuple(
         Hold(turn.id, turn.member, 0 if turn.request.get("replace") else turn.start, None)
         for turn in turns
@@ -40,7 +42,8 @@ def holds_after(
     for hold in live(now.header.holds):
         if hold.turn_id not in ended:  # a later turn may have moved as far back as `start`
             holds[hold.turn_id] = hold._replace(keep_from=min(hold.keep_from, start))
-    # Without sharing, only the user's next question trims, and that ends the right to retry.
+    # An unshared conversation needs no hold for a retry: it is trimmed only by the user's next
+    # question, after which the turn cannot be retried anyway.
     if turn.status != "complete" and (will_replace or is_shared):
         keep_from = 0 if will_replace else turn.start
         holds[turn.id] = Hold(turn.id, turn.member, keep_from, retry_deadline(turn))

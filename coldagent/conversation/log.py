@@ -27,11 +27,14 @@ from coldagent.stores.contract import (
     opens_turn,
 )
 
-CACHE_BYTES, INDEX_BYTES = 200_000_000, 1_000_000_000
+CACHE_BYTES = 200_000_000
+INDEX_BYTES = 1_000_000_000
 _DECODED_ON_THE_LOOP = 256
 _BYTES_PER_MESSAGE_OBJECT = 1500
 _RESEALED_AT_ONCE = 500
-_GUESSES, _NEAR, _LARGEST_PAGE = 2, 16, 4096
+_GUESSES = 2
+_RECORDS_AROUND_GUESS = 16
+_LARGEST_PAGE = 4096
 
 
 class Snapshot(NamedTuple):
@@ -58,17 +61,19 @@ class Snapshot(NamedTuple):
         return ends and self.cursor.is_unique and self.cursor.stamp == stamp
 
     def before(self, index: int) -> "Snapshot":
-        """As it was before that turn."""
+        """The snapshot as it was before the turn at that index."""
         header = self.header.before(self.turns[index].start)
         return self._replace(turns=self.turns[:index], header=header)
 
     @property
     def retention(self) -> Retention:
-        """What was stored without one keeps its present length and expiry."""
+        """The recorded retention or, if there is none, one that keeps the present length."""
         return self.header.retention or Retention(messages=self.length)
 
 
 class _Cached(NamedTuple):
+    """A cache entry holds a snapshot, the key that decrypted it and its stored size."""
+
     snapshot: Snapshot
     key_fingerprint: bytes
     stored_bytes: int
@@ -76,35 +81,41 @@ class _Cached(NamedTuple):
 
 _cache = Cache[_Cached](CACHE_BYTES)
 indexes = Cache[Any](INDEX_BYTES)
-"""Recall's. They have room of their own, since rebuilding one may cost calls to a provider."""
+"""Recall's indexes. They have their own cache, since rebuilding one may cost provider calls."""
 
 
 class Log:
+    """A log reads one conversation from its store, and encodes what is written to it."""
+
     def __init__(self, store: Store, codec: Codec, address: Address) -> None:
         self.store, self.address, self._codec = store, address, codec
         self._place = address.chat
         self.cache_key = (id(store), address.agent, address.user), address.conversation
 
     def snapshot(self, limit: int, suffices: Callable[[Snapshot], bool]) -> Flow[Snapshot]:
-        """Enough of the log, starting with a read of at most `limit` records that are new."""
+        """Read back until `suffices` is true, starting with at most `limit` uncached records."""
         cached = _cache.get(*self.cache_key)
         if cached and cached.key_fingerprint != self._codec.fingerprint:
             cached = None
         since = cached.snapshot.cursor.end if cached else 0
         while True:
             page = yield from self.store.read(self.address, limit, since)
-            snapshot, size = self._advanced(cached, page)
+            snapshot, size = self._snapshot_after(cached, page)
             if snapshot.start == snapshot.first or suffices(snapshot):
                 break
-            limit, since = limit if since else min(8 * limit, EVERYTHING), 0
+            if not since:
+                limit = min(8 * limit, EVERYTHING)
+            since = 0
         if snapshot.cursor.end - snapshot.start > 2 * limit:
             shorter = snapshot._replace(turns=snapshot.turns[len(snapshot.turns) // 2 :])
             if suffices(shorter):
                 snapshot, size = shorter, _bytes(shorter.turns)
         if snapshot.cursor.is_unique:
-            held = 3 * size + _BYTES_PER_MESSAGE_OBJECT * (1 + snapshot.cursor.end - snapshot.start)
+            in_memory = 3 * size + _BYTES_PER_MESSAGE_OBJECT * (
+                1 + snapshot.cursor.end - snapshot.start
+            )
             entry = _Cached(snapshot, self._codec.fingerprint, size)
-            _cache.put(*self.cache_key, entry, held + len(page.note))
+            _cache.put(*self.cache_key, entry, in_memory + len(page.note))
         else:
             _cache.drop(*self.cache_key)
         return snapshot
@@ -112,19 +123,19 @@ class Log:
     def fresh(
         self, limit: int, suffices: Callable[[Snapshot], bool], before: int = EVERYTHING
     ) -> Flow[Snapshot]:
-        """Past the cache: with metadata as it is now, and for the caller to keep or change."""
+        """Read without the cache, so metadata is current and the caller may change the turns."""
         while True:
             page = yield from self.store.read(self.address, limit, 0, before)
             if len(page.records) > _DECODED_ON_THE_LOOP:
-                snapshot, _ = yield from threaded(self._advanced, None, page)
+                snapshot, _ = yield from threaded(self._snapshot_after, None, page)
             else:
-                snapshot, _ = self._advanced(None, page)
+                snapshot, _ = self._snapshot_after(None, page)
             if snapshot.start == snapshot.first or suffices(snapshot):
                 return snapshot
             limit = min(4 * limit, EVERYTHING)
 
     def head(self) -> Flow[Snapshot]:
-        """The note and the cursor, without any turn."""
+        """The header and the cursor, without any turn."""
         return self.fresh(0, lambda snapshot: True)
 
     def whole(self) -> Flow[Snapshot]:
@@ -136,15 +147,15 @@ class Log:
         for _ in range(_GUESSES):
             if guess is None or hinted is None:
                 break
-            ids = _ids_in(
-                (yield from self.store.read(self.address, 2 * _NEAR, 0, max(0, guess) + _NEAR))
-            )
+            end = max(0, guess) + _RECORDS_AROUND_GUESS
+            page = yield from self.store.read(self.address, 2 * _RECORDS_AROUND_GUESS, 0, end)
+            ids = _ids_in(page)
             if turn_id in ids:
                 return ids[turn_id]
             # The log may have moved as a whole, as when it is restored.
             hints = ((position_in(id_), position) for id_, position in ids.items())
             guess = next((hinted + at - hint for hint, at in hints if hint is not None), None)
-        before, limit = EVERYTHING, _NEAR
+        before, limit = EVERYTHING, _RECORDS_AROUND_GUESS
         while (page := (yield from self.store.read(self.address, limit, 0, before))).records:
             if turn_id in (ids := _ids_in(page)):
                 return ids[turn_id]
@@ -152,7 +163,7 @@ class Log:
         return None
 
     def attempts(self) -> Iterator[None]:
-        """For a loop that repeats while other writers get in its way. It ends in a `StoreError`."""
+        """Yield once for each try at a contested write. Raise `StoreError` when time is up."""
         deadline = time.monotonic() + RETRY_SECONDS
         while time.monotonic() < deadline:
             yield
@@ -169,8 +180,13 @@ class Log:
         return Log(self.store, self._codec.trusting(plain), self.address)
 
     def reseal(self) -> Flow[None]:
-        """Newest first, a page at a time. A new note makes each write exclusive of other edits."""
-        before, revision, attempts = EVERYTHING, 0, self.attempts()
+        """Encrypt the conversation with the current key, a page at a time, newest first.
+
+        Each write also replaces the header, so the store rejects it if another edit came first.
+        """
+        before = EVERYTHING
+        revision = 0
+        attempts = self.attempts()
         while True:
             next(attempts)
             now = yield from self.head()
@@ -179,19 +195,19 @@ class Log:
             page = yield from self.store.read(self.address, _RESEALED_AT_ONCE, 0, before)
             if not (now.length or now.cursor.note):
                 return
-            edits = {
-                at: self._codec.encode(
-                    "turn" if opens_turn(r) else "step", id_of(r, at), body, self._place
-                )
-                for at, r in enumerate(page.records, page.start)
-                if (body := self._codec.decode(r, self._place)).pop("old_key", True)
-            }
+            edits = {}
+            for at, record in enumerate(page.records, page.start):
+                body = self._codec.decode(record, self._place)
+                if body.pop("old_key", True):
+                    edits[at] = self._codec.encode(
+                        "turn" if opens_turn(record) else "step",
+                        id_of(record, at),
+                        body,
+                        self._place,
+                    )
             header = self.encoded_header(now.header._replace(retention=now.retention))
-            if (
-                yield from self.store.write(
-                    self.address, Write(now.cursor, [], header, edits=edits, erases=True)
-                )
-            ):
+            write = Write(now.cursor, records=[], note=header, edits=edits, erases=True)
+            if (yield from self.store.write(self.address, write)):
                 if page.start == page.first:
                     return
                 before, attempts = page.start, self.attempts()
@@ -234,21 +250,26 @@ class Log:
     def encoded_header(self, header: ConversationHeader) -> bytes:
         return self._document(header.to_json(), self.address.note) if any(header) else b""
 
-    def _advanced(self, cached: _Cached | None, page: Page) -> tuple[Snapshot, int]:
-        """The cached tail after this page, and its stored size."""
-        cursor, known = page.cursor, cached.snapshot if cached else None
+    def _snapshot_after(self, cached: _Cached | None, page: Page) -> tuple[Snapshot, int]:
+        """The snapshot made from this page and the cached turns, and its stored size."""
+        cursor = page.cursor
+        known = cached.snapshot if cached else None
         header = known.header if known and known.cursor.note == cursor.note else self._header(page)
-        new, older, size = decode_turns(page, self._codec, self._place), list[StoredTurn](), 0
+        new = decode_turns(page, self._codec, self._place)
+        older: list[StoredTurn] = []
+        size = 0
         follows = known and (page.start, page.anchor) == known.cursor[:2]
         is_valid = known and page.start > page.first and known.header.revision == header.revision
-        if page.start > page.first and not (follows and is_valid):
-            new = new if not new or opens_turn(page.records[0]) else new[1:]
+        starts_within_turn = new and page.start > page.first and not opens_turn(page.records[0])
+        if starts_within_turn and not (follows and is_valid):
+            new = new[1:]  # the start of that turn is in neither the page nor the cache
         if cached and known and is_valid:
             oldest, newest = _index_at(page.first, known.turns), len(known.turns)
             if not follows:  # after an undo, the page may still begin with a turn that is known
                 newest = _index_at(new[0].start, known.turns) if new else newest
                 same = [(t.id, t.start) for t in (*known.turns[newest : newest + 1], *new[:1])]
-                newest = newest if len(same) == 2 and same[0] == same[1] else oldest
+                if len(same) != 2 or same[0] != same[1]:
+                    newest = oldest
             older = known.turns[oldest:newest]
             size = cached.stored_bytes - _bytes(known.turns[:oldest] + known.turns[newest:])
         snapshot = Snapshot(extended(older, new), header, self._profile(page), cursor, page.first)

@@ -18,7 +18,7 @@ class StaleError(RequestError):
 
 
 class Layout(NamedTuple):
-    """The newest turns of a log, as they will be after a write."""
+    """A layout lists the newest turns of a log as they will be after a write."""
 
     unchanged: list[StoredTurn]
     written: list[StoredTurn]
@@ -40,14 +40,14 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class PendingWrite:
-    """Turns to store, and the state of the conversation that they were made from."""
+    """A pending write holds turns to store, and the snapshot that they were made from."""
 
     basis: Snapshot
     turns: Sequence[StoredTurn]
     continues: StoredTurn | None = None
     """The last of `turns`, as it was stored before."""
     replaces: Sequence[StoredTurn] = ()
-    """The first of these must still be there. They go, except for approved calls that ran."""
+    """Turns to remove, apart from approved calls that ran. The first must still be stored."""
     will_replace: bool = False
     """The last of `turns` is to replace others once it has an answer."""
     unconfirmed: Sequence[str] = ()
@@ -58,7 +58,9 @@ class PendingWrite:
     summaries: Sequence[Summary] = ()
 
     def laid_out(self, snapshot: Snapshot, can_rewrite: bool = True) -> Layout:
-        old, turns = self.continues, list(self.turns)
+        """Where the turns go in the log that `snapshot` shows."""
+        old = self.continues
+        turns = list(self.turns)
         if self.unconfirmed:
             old = next((turn for turn in snapshot.turns if turn.version in self.unconfirmed), old)
         wanted = {turn.version for turn in (*self.replaces, old) if turn}
@@ -71,20 +73,21 @@ class PendingWrite:
         if old and not can_rewrite:
             return _appended(turns[-1], old, snapshot)
         if not removed:
-            return Layout(snapshot.turns, placed(turns, snapshot.cursor.end), len(turns) - 1)
-        at, first = index_of(removed[0].id, snapshot.turns), removed[0]
+            return Layout(snapshot.turns, placed(turns, snapshot.cursor.end), own=len(turns) - 1)
+        first = removed[0]
+        at = index_of(first.id, snapshot.turns)
         replaced = [turn for turn in removed if not (old and turn.version == old.version)]
         turns = approved_parts(replaced, turns[-1].messages) + turns
         later = [turn for turn in snapshot.turns[at:] if turn.version not in found]
         skip = _unchanged_messages(first, turns[0])
         written = placed([*turns, *later], first.start)
-        return Layout(snapshot.turns[:at], written, len(turns) - 1, skip, removed)
+        return Layout(snapshot.turns[:at], written, own=len(turns) - 1, skip=skip, removed=removed)
 
 
 def approved_parts(
     replaced: Sequence[StoredTurn], new_steps: Sequence[BaseMessage]
 ) -> list[StoredTurn]:
-    """What stays of the replaced turns. One whose calls are among the new steps goes whole."""
+    """The parts of replaced turns to keep: approved calls that ran and `new_steps` lack."""
     taken = {call.id for call in all_calls(new_steps)} if replaced else set()
     parts = []
     for part in filter(None, map(approved_part, replaced)):
@@ -98,7 +101,7 @@ def _was_trimmed(turn: StoredTurn, snapshot: Snapshot) -> bool:
 
 
 def _unchanged_messages(old: StoredTurn, new: StoredTurn) -> int:
-    """The last message always counts as changed, since its record holds the turn's status."""
+    """How many leading messages need no rewrite. The last always does: it holds the status."""
     if (old.id, old.metadata, old.fingerprint) != (new.id, new.metadata, new.fingerprint):
         return 0
     count = 0
@@ -114,6 +117,6 @@ def _appended(turn: StoredTurn, old: StoredTurn, snapshot: Snapshot) -> Layout:
     stored = len(old.messages)
     is_last = snapshot.turns[-1].version == old.version
     if is_last and old.messages[-1].type == "tool" and len(turn.messages) > stored:
-        return Layout(snapshot.turns[:-1], placed([turn], old.start), 0, skip=stored)
+        return Layout(snapshot.turns[:-1], placed([turn], old.start), own=0, skip=stored)
     again = replace(turn, id=new_turn_id(snapshot.cursor.end))
-    return Layout(snapshot.turns, placed([again], snapshot.cursor.end), 0)
+    return Layout(snapshot.turns, placed([again], snapshot.cursor.end), own=0)

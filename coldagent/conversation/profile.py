@@ -7,11 +7,15 @@ from coldagent.messages.content import as_json
 
 
 class UserProfile(NamedTuple):
+    """A profile holds one user's persona and preferences, for all their conversations."""
+
     persona: str | None = None
     preferences: Mapping[str, Any] = {}
 
     @property
     def system_text(self) -> str:
-        # As JSON, a value cannot pose as a further instruction by starting a new line.
-        preferences = self.preferences and f"The user's preferences: {as_json(self.preferences)}"
+        preferences = ""
+        if self.preferences:
+            # As JSON, a value cannot pose as a further instruction by starting a new line.
+            preferences = f"The user's preferences: {as_json(self.preferences)}"
         return "\n\n".join(part for part in (self.persona, preferences) if part)

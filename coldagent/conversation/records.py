@@ -1,4 +1,4 @@
-"""Turns to records and back."""
+"""Encodes turns as a store's records, and decodes them again."""
 
 import hashlib
 from datetime import UTC, datetime
@@ -18,15 +18,20 @@ _EMPTY: tuple[object, ...] = (None, {}, [])
 
 def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> list[bytes]:
     """A record for each message, without the first `skip` of them."""
-    bodies, usage = [_body(message) for message in turn.messages[skip:]], turn.usage
+    bodies = [_body(message) for message in turn.messages[skip:]]
+    usage = turn.usage
     ids = [turn.id, *(new_id() for _ in turn.messages[2:]), turn.version or new_id()][skip:]
     if not skip:
-        bodies[0] |= _given(by=turn.member, metadata=turn.metadata, fingerprint=turn.fingerprint)
-    # On the last record, so that steps which continue the turn replace them.
-    bodies[-1] |= _given(
-        at=turn.created_at and turn.created_at.timestamp(),
-        usage=usage.total_tokens and (usage.input_tokens, usage.cached_tokens, usage.output_tokens),
-        status=turn.status != "complete" and turn.status,
+        bodies[0] |= _non_empty(
+            by=turn.member, metadata=turn.metadata, fingerprint=turn.fingerprint
+        )
+    # These fields go on the last record, so that steps which continue the turn replace them.
+    bodies[-1] |= _non_empty(
+        at=turn.created_at.timestamp() if turn.created_at else None,
+        usage=(usage.input_tokens, usage.cached_tokens, usage.output_tokens)
+        if usage.total_tokens
+        else None,
+        status=None if turn.status == "complete" else turn.status,
         request=turn.request,
         duration=turn.duration,
         **{"from": turn.window_from},
@@ -38,7 +43,7 @@ def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> li
     ]
 
 
-def _given(**fields: object) -> dict[str, object]:
+def _non_empty(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value}
 
 
@@ -46,7 +51,7 @@ def id_of(record: bytes, position: int) -> str:
     """The id of the turn that this record opens. It is readable without the key."""
     if record.startswith(b'{"v":'):
         return record[15:80].partition(b'"')[0].decode(errors="replace")
-    return hashlib.sha256(b"%d %b" % (position, record)).hexdigest()[:16]  # LangChain's own
+    return hashlib.sha256(b"%d %b" % (position, record)).hexdigest()[:16]  # LangChain wrote it
 
 
 def _body(message: BaseMessage) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""How much of a conversation's log stays, and for how long. No prompt has a say in it."""
+"""How much of a conversation stays stored, and for how long, whatever a prompt includes."""
 
 from collections.abc import Callable, Sequence
 from math import inf
@@ -12,7 +12,7 @@ _MAX_BULKY = 16
 
 
 class Retention(NamedTuple):
-    """The newest turns stay while they fit in `messages`, or in `tokens`."""
+    """A retention keeps the newest turns while they fit in `messages`, or in `tokens`."""
 
     messages: int = 0
     tokens: int = 0
@@ -23,7 +23,7 @@ class Retention(NamedTuple):
     """The log may be longer than its limits, since turns stay until they are summarised."""
 
     def stated_by(self, keys: MemoryKeys, length: int) -> "Retention":
-        """After a writer with these keys. One that states no limit only ever raises it."""
+        """The retention after a write with these keys. Only `keep_messages` can lower limits."""
         messages, tokens = (0, keys.limit) if keys.by_tokens else (keys.limit, 0)
         if keys.keep_messages:
             messages = int(min(keys.keep_messages, EVERYTHING))
@@ -36,7 +36,7 @@ class Retention(NamedTuple):
         return Retention(messages, tokens, ttl, self.bulky, bool(keys.summarize))
 
     def counting(self, new: Sequence[StoredTurn], window: int | None, first: int) -> "Retention":
-        """With the `new` turns at the log's end, and those before `first` gone."""
+        """A copy whose `bulky` covers the `new` turns and omits those before `first`."""
         half = max(2, (window or self.messages) // 2)
         bulky = [each for each in self.bulky if first <= each[0] < new[0].start]
         if 0 < self.messages < EVERYTHING:
@@ -55,8 +55,12 @@ class Retention(NamedTuple):
     def oldest_in_tokens(
         self, turns: Sequence[StoredTurn], tokens_of: Callable[[StoredTurn], int]
     ) -> int:
+        """The index of the oldest turn within `tokens`. No turn counts as over half of it."""
         left, half = self.tokens, self.tokens // 2
         for at in reversed(range(len(turns))):
-            if not left or (left := left - min(tokens_of(turns[at]), half)) < 0:
+            if not left:
+                return at + 1
+            left -= min(tokens_of(turns[at]), half)
+            if left < 0:
                 return at + 1
         return 0

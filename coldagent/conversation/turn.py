@@ -19,7 +19,7 @@ from coldagent.stores.codec import new_id
 T = TypeVar("T")
 
 # Providers want the user to speak first, and the assistant to speak after a tool.
-_OPENING = HumanMessage("[The conversation begins.]")
+_CONVERSATION_BEGINS = HumanMessage("[The conversation begins.]")
 NO_ANSWER = AIMessage("[This turn was interrupted before its answer.]")
 _NO_RESULT = "[No result was recorded.]"
 
@@ -46,7 +46,7 @@ class StoredTurn:
     request: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     """While calls wait for approval: what else is needed to go on."""
     fingerprint: str = _internal("")
-    """Of the question, if redaction changed it and it may be asked again to continue this turn."""
+    """The real question's fingerprint, if it was redacted and asking it again may continue it."""
     duration: float = _internal(0.0)
     """For an unfinished turn: the seconds from `created_at` to its latest step."""
     version: str = _internal("")
@@ -78,7 +78,7 @@ class StoredTurn:
         messages = [capped(_portable(m)) for m in self.messages if m.type != "system"]
         messages = _paired([m for m in messages if m.content or calls_of(m) or m.type == "tool"])
         if messages and messages[0].type != "human":
-            messages.insert(0, _OPENING)
+            messages.insert(0, _CONVERSATION_BEGINS)
         return [*messages, NO_ANSWER] if messages and messages[-1].type == "tool" else messages
 
     def memo(self, kind: str, key: object, compute: Callable[[], T]) -> T:
@@ -90,7 +90,7 @@ class StoredTurn:
 
 
 def new_turn_id(position: int) -> str:
-    """Random, and then about where the turn will lie, so that it is found without a search."""
+    """A random id that ends with the turn's position, so the turn is found without a search."""
     return f"{new_id()}{position:x}"
 
 
@@ -177,8 +177,9 @@ def as_sent(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
 
 
 def _portable(message: BaseMessage) -> BaseMessage:
-    """With its calls only in `tool_calls`, which every provider's client reads."""
-    if not isinstance(message := without_reasoning(message), AIMessage) or not calls_of(message):
+    """The message with its calls only in `tool_calls`, which every provider's client reads."""
+    message = without_reasoning(message)
+    if not isinstance(message, AIMessage) or not calls_of(message):
         return message
     content = message.content
     if isinstance(content, list):
@@ -192,7 +193,7 @@ def _portable(message: BaseMessage) -> BaseMessage:
 
 
 def _paired(messages: list[BaseMessage]) -> list[BaseMessage]:
-    """With a stand-in for each result that a call lacks, and each call that a result lacks."""
+    """The messages with a stand-in for each missing tool result, and for each missing call."""
     paired: list[BaseMessage] = []
     waiting: list[str] = []
     for message in messages:

@@ -1,8 +1,8 @@
 """Getting a write into a conversation that other writers are changing too.
 
-A store refuses a write that was planned on an outdated read, and it is then planned again. In a
-busy conversation, a write that moves later turns could be refused for ever. So a writer that keeps
-being refused reserves the conversation in its note, and the others wait until it has written.
+A store rejects a write that was planned on an outdated read, and it is then planned again. In a
+busy conversation, a write that moves later turns could be rejected for ever. So a writer that keeps
+being rejected reserves the conversation in its header, and the others wait for its write.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from coldagent.stores.contract import Write
 Plan = Callable[[Snapshot], Write | None]
 Read = Callable[[], Flow[Snapshot]]
 
-_REFUSALS_BEFORE_RESERVING = 2
+_REJECTIONS_BEFORE_RESERVING = 2
 _POLL_SECONDS = 0.1
 _RESERVATION_SECONDS = 2
 """After this long, the writer that reserved a conversation is taken to have died."""
@@ -27,9 +27,9 @@ _RESERVATION_SECONDS = 2
 
 def change(log: Log, snapshot: Snapshot, plan: Plan, reread: Read) -> Flow[bool]:
     """Plan a write until the store takes it. False if there is nothing to write."""
-    for refusals, _ in enumerate(log.attempts()):
-        is_busy = refusals >= _REFUSALS_BEFORE_RESERVING and log.store.can_trim
-        if refusals and not is_busy:
+    for rejections, _ in enumerate(log.attempts()):
+        is_busy = rejections >= _REJECTIONS_BEFORE_RESERVING and log.store.can_trim
+        if rejections and not is_busy:
             snapshot = yield from reread()
         if is_busy or snapshot.header.reserved_by:
             applied = yield from _write_reserved(log, plan, reread)
