@@ -62,20 +62,21 @@ def exported_form(
 
 
 def _turn_form(turn: StoredTurn) -> dict[str, Any]:
-    rare: dict[str, Any] = {
+    optional: dict[str, Any] = {
         "by": turn.member,
         "window_from": turn.window_from,
         "request": turn.request,
+        "fingerprint": turn.fingerprint,
+        "duration": turn.duration,
     }
-    rare |= {"fingerprint": turn.fingerprint, "duration": turn.duration}
     return {
         "id": turn.id,
-        "created_at": turn.created_at and turn.created_at.isoformat(),
+        "created_at": turn.created_at.isoformat() if turn.created_at else None,
         "status": turn.status,
         "metadata": turn.metadata,
         "usage": asdict(turn.usage),
         "length": len(turn.messages),
-        **{key: value for key, value in rare.items() if value},
+        **{key: value for key, value in optional.items() if value},
     }
 
 
@@ -88,10 +89,14 @@ def _message(given: object) -> BaseMessage:
 
 
 class _Form(BaseModel):
+    """The base of an export's parts rejects unknown fields and keeps input out of errors."""
+
     model_config = ConfigDict(defer_build=True, extra="forbid", hide_input_in_errors=True)
 
 
 class _Request(_Form):
+    """An exported request holds what a turn that awaits approval needs in order to go on."""
+
     instructions: str
     persona: str | None
     reply_schema: Any = Field(alias="schema")
@@ -102,6 +107,8 @@ class _Request(_Form):
 
 
 class _Turn(_Form):
+    """An exported turn has a stored turn's fields, with a count in place of its messages."""
+
     id: str = Field(pattern="^[0-9a-f]{16,32}$")
     length: int = Field(ge=1)
     created_at: AwareDatetime | None = None
@@ -134,18 +141,24 @@ class _Turn(_Form):
 
 
 class _Summary(_Form):
+    """An exported summary names the last turn that it covers, and whose turns those are."""
+
     text: str
     through: str = ""
     by: tuple[str, ...] = ()
 
 
 class _Retention(_Form):
+    """An exported retention gives a conversation's limits and expiry."""
+
     messages: int = Field(ge=0, le=EVERYTHING)
     tokens: int = Field(ge=0)
     ttl: float | None = Field(gt=0, le=TEN_YEARS)
 
 
 class ExportedConversation(_Form):
+    """An exported conversation is validated on reading, and can be restored to a store."""
+
     name: Id | None
     summary: str | None
     messages: list[Annotated[InstanceOf[BaseMessage], BeforeValidator(_message)]]
@@ -177,7 +190,7 @@ class ExportedConversation(_Form):
 
         def plan(now: Snapshot) -> Write | None:
             exported = _with_stored_ids(turns, now.turns) if self.turns is None else turns
-            kept = _unless_exported(now, exported, history.member) if exact else now
+            kept = _kept_by_exact_restore(now, exported, history.member) if exact else now
             merged = merged_turns(kept.turns, exported, was_trimmed=kept.first > 0 and not exact)
             unchanged = set(map(id, now.turns))
             changed = [at for at, turn in enumerate(merged) if id(turn) not in unchanged]
@@ -191,9 +204,9 @@ class ExportedConversation(_Form):
                 records,
                 log.encoded_header(header) if merged or header.summaries or header.title else b"",
                 at=now.first,
-                ttl=history.policy.keys.ttl or (header.retention and header.retention.ttl),
+                ttl=history.policy.keys.ttl or (header.retention.ttl if header.retention else None),
                 own=mark_of(records[merged[changed[-1]].end - now.first - 1]) if changed else b"",
-                erases=bool(now.length),  # such as the arguments of a call that waited
+                erases=bool(now.length),  # old records may hold a waiting call's real arguments
             )
 
         if turns or self.summary or self.title or exact:
@@ -203,11 +216,8 @@ class ExportedConversation(_Form):
         if self.turns is None:
             turns = list[StoredTurn]()
             for at, group in enumerate(split_turns(self.messages)):
-                turns.append(
-                    StoredTurn(
-                        hashlib.sha256(f"{at} {_content(group)}".encode()).hexdigest()[:16], group
-                    )
-                )
+                digest = hashlib.sha256(f"{at} {_content(group)}".encode()).hexdigest()
+                turns.append(StoredTurn(digest[:16], group))
             return turns
         edges = pairwise(accumulate((turn.length for turn in self.turns), initial=0))
         return [
@@ -219,12 +229,14 @@ class ExportedConversation(_Form):
         self, history: History, now: Snapshot, exported: list[StoredTurn], turns: list[StoredTurn]
     ) -> ConversationHeader:
         text = history.redactor.text
-        given = self.summaries or [_Summary(text=each) for each in filter(None, [self.summary])]
+        given = self.summaries
+        if not given and self.summary:
+            given = [_Summary(text=self.summary)]
         summaries = merged_summaries(
             Copy(now.turns, now.header.summaries, now.header.origin),
             Copy(
                 exported,
-                [Summary(text(s.text), s.through, 0, s.by) for s in given],
+                [Summary(text(s.text), s.through, members=s.by) for s in given],
                 self.origin or "",
             ),
             turns,
@@ -248,6 +260,8 @@ class ExportedConversation(_Form):
 
 
 class Export(_Form):
+    """An export holds one user's persona, preferences and conversations."""
+
     format: Literal[1]
     user_id: Id | None
     system_message: str | None
@@ -266,7 +280,7 @@ class Export(_Form):
 
 
 def _redacted(turn: StoredTurn, redactor: Redactor) -> StoredTurn:
-    """A waiting call's arguments stay as they are, since it is to run with them."""
+    """The turn redacted, except for a waiting call's arguments, which it needs to run."""
     request = turn.request
     if request:
         request = request | {
@@ -296,9 +310,11 @@ def _with_stored_ids(turns: list[StoredTurn], stored: list[StoredTurn]) -> list[
     return matched
 
 
-def _unless_exported(now: Snapshot, exported: list[StoredTurn], member: str) -> Snapshot:
+def _kept_by_exact_restore(now: Snapshot, exported: list[StoredTurn], member: str) -> Snapshot:
     """What an exact restore keeps: other users' turns, and those that have got further."""
-    theirs, turns, erases = {turn.id: turn for turn in exported}, [], False
+    theirs = {turn.id: turn for turn in exported}
+    turns = []
+    erases = False
     for turn in now.turns:
         if member and turn.member != member:
             turns.append(turn)

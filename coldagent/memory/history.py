@@ -1,4 +1,4 @@
-"""A conversation as a LangChain chat message history. The one importer of that base class."""
+"""A conversation as a LangChain chat message history."""
 
 import logging
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class History(BaseChatMessageHistory):
         return turns
 
     def own_turns(self, snapshot: Snapshot) -> list[StoredTurn]:
-        """The caller's, which in a shared conversation are not all of them."""
+        """The caller's turns. A shared conversation also has other users' turns."""
         return [turn for turn in snapshot.turns if turn.member == self.member]
 
     @property
@@ -95,7 +95,7 @@ class History(BaseChatMessageHistory):
         start = self.policy.budget.prompt(PromptParts(turns=snapshot.turns)).window.start
         older, recent = _flat(snapshot.turns[:start]), _flat(snapshot.turns[start:])
         return display.history_html(
-            older, recent, snapshot.header.summary and snapshot.header.summary.text
+            older, recent, snapshot.header.summary.text if snapshot.header.summary else None
         )
 
     def _messages(self) -> Flow[list[BaseMessage]]:
@@ -105,7 +105,8 @@ class History(BaseChatMessageHistory):
         if not (at is None or (isinstance(at, datetime) and 1970 < at.year < 9999)):
             raise RequestError("at must be a datetime after 1970.")
         is_dated = at is not None
-        at = at and at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC)
+        if at is not None:
+            at = at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC)
         messages = as_messages(given)
         if left_out := sum(message.type == "system" for message in messages):
             logger.warning(
@@ -115,17 +116,15 @@ class History(BaseChatMessageHistory):
             )
         for message in messages:
             check_size(message.content)
-        messages, snapshot = (
-            [self.redactor.message(sendable(m)) for m in messages],
-            (yield from self.load()),
-        )
+        messages = [self.redactor.message(sendable(message)) for message in messages]
+        snapshot = yield from self.load()
         if turns := self.turns_from(messages, snapshot.cursor.end, at):
             summary = snapshot.header.summary.text if snapshot.header.summary else ""
             prompt = self.policy.budget.prompt(PromptParts(turns=snapshot.turns, summary=summary))
             # LangChain's own runnable adds each new turn through this method, one at a time.
             pending_write = PendingWrite(snapshot, turns, is_import=is_dated or len(turns) > 1)
             pending_write, _ = yield from self.policy.evict_and_summarize(
-                self.log, pending_write, prompt.edge, {}, None
+                self.log, pending_write, prompt.edge, config={}, batches=None
             )
             yield from self.save(pending_write)
 

@@ -11,13 +11,13 @@ from coldagent.conversation.calls import Call, all_calls, calls_in, with_calls
 from coldagent.conversation.header import Summary
 from coldagent.conversation.turn import StoredTurn, index_of, position_in
 
-# A call, and a turn, only ever move to the right.
+# Both are in order of progress: a call or a turn never goes back to an earlier entry.
 _CALL_STATES = ("waiting", "approved", "not run", "declined", "started", "failed", "done")
 _STATUSES = ("interrupted", "stopped", "complete")
 
 
 class Copy(NamedTuple):
-    """One copy of a conversation."""
+    """A copy is the stored or the exported version of a conversation."""
 
     turns: list[StoredTurn]
     summaries: Sequence[Summary]
@@ -29,7 +29,8 @@ def merged_turns(
 ) -> list[StoredTurn]:
     """The turns of both, each in its latest state. A stored turn that stays is the same object."""
     ours, theirs = ({turn.id: turn for turn in side} for side in (stored, exported))
-    latest, replaced = theirs | ours, set[str]()
+    latest = theirs | ours
+    replaced: set[str] = set()
     for id_ in ours.keys() & theirs.keys():
         old, new = theirs[id_], ours[id_]
         if is_further_on(old, new):
@@ -80,13 +81,14 @@ def merged_summaries(stored: Copy, exported: Copy, turns: list[StoredTurn]) -> l
     trimmed = [each for each in newer.summaries if index_of(each.through, newer.turns) < 0]
     if not trimmed:
         return before
-    last, added = before[-1] if before else Summary("", ""), trimmed[-1]
+    last = before[-1] if before else Summary("", "")
+    added = trimmed[-1]
     members = tuple(sorted({*last.members, *added.members}))
     return [last._replace(text=f"{last.text}\n{added.text}".strip(), members=members)]
 
 
 def _progress(steps: Sequence[BaseMessage]) -> list[tuple[int, list[Any]]]:
-    """How far each call has got, and then how far the agent has that it called."""
+    """How far each call has got, paired with the progress of its delegate's calls."""
     return [(_stage(call), _progress(call.delegate_steps)) for call in calls_in(steps)]
 
 
@@ -106,7 +108,7 @@ def _is_overtaken(turn: StoredTurn, others: list[StoredTurn]) -> bool:
 
 
 def _no_longer_waiting(turn: StoredTurn) -> StoredTurn:
-    """Its calls may have run, so their outcome is unknown and no one can approve them."""
+    """The turn with its open calls marked as started, since they may have run elsewhere."""
     steps = with_calls(turn.messages, lambda c: c.moved_to("started") if c.is_open else c)
     return replace(turn, messages=steps, request=None, version="")
 
@@ -114,7 +116,9 @@ def _no_longer_waiting(turn: StoredTurn) -> StoredTurn:
 def _in_order(stored: list[StoredTurn], exported: list[StoredTurn]) -> list[StoredTurn]:
     """Each copy keeps its order. Between two turns that both have, the others go by time."""
     places = {turn.id: at for at, turn in enumerate(stored)}
-    turns, missing, done = list[StoredTurn](), list[StoredTurn](), 0
+    turns: list[StoredTurn] = []
+    missing: list[StoredTurn] = []
+    done = 0
     for turn in exported:
         if (at := places.get(turn.id)) is None:
             missing.append(turn)
@@ -134,7 +138,10 @@ def _start_of(copy: Copy, turns: list[StoredTurn]) -> int:
 
 
 def _summaries_in(copy: Copy, turns: list[StoredTurn]) -> list[Summary]:
-    """Where they end among the merged turns. One of trimmed turns ends where its copy starts."""
+    """The copy's summaries, with their ends as positions among the merged turns.
+
+    A summary of turns that have been trimmed ends where its copy starts.
+    """
     ends, start = {turn.id: turn.end for turn in turns}, _start_of(copy, turns)
     before = next((turn for turn in turns if turn.end == start), None)
     summaries = []

@@ -1,4 +1,4 @@
-"""What an agent reads of a log, and what each of its writes adds and lets go."""
+"""Decides which turns to read, what goes into a prompt, and when to summarise and store."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,21 +28,23 @@ if TYPE_CHECKING:
     from coldagent.recall.search import RecallSearch
 
 MAX_SUMMARIES = 6
-OPENING_CHARACTERS = 60
+_TITLE_CHARACTERS = 60
 _SPARE_RECORDS = 10
 _TYPICAL_MESSAGE_TOKENS = 24
 
 
 class Stored(NamedTuple):
-    """What a write left in the store."""
+    """The result of a write: the turn as stored, and the conversation with it."""
 
     turn: StoredTurn
     snapshot: Snapshot
-    """Before any trimming. If it lacks another writer's turn, a write based on it is refused."""
+    """Untrimmed. If it lacks another writer's turn, a write based on it is rejected."""
 
 
 @dataclass(frozen=True)
 class MemoryPolicy:
+    """A policy applies an agent's memory settings to each read and write of a conversation."""
+
     keys: MemoryKeys
     budget: Budget
     summarizer: Summarizer | None
@@ -51,9 +53,9 @@ class MemoryPolicy:
     def prompt(
         self, log: Log, past: Snapshot, parts: PromptParts
     ) -> Flow[tuple[PromptParts, Prompt]]:
-        """With what the conversation's past, and recall, add to the material."""
+        """Add the history, profile, summary and recalled turns to `parts`, and build a prompt."""
         budget, recall_search = self.budget, self.recall_search
-        summary = budget.summary_tokens and past.header.summary
+        summary = past.header.summary if budget.summary_tokens else None
         parts = parts._replace(
             turns=past.turns,
             personal=past.profile.system_text,
@@ -63,13 +65,14 @@ class MemoryPolicy:
             prompt = budget.prompt(parts)
             if not (recall_search and (prompt.window.start or prompt.window.abridged)):
                 return parts, prompt
-        question, room = text_of(parts.question[-1]), budget.max_tokens or budget.recall_tokens
+        question = text_of(parts.question[-1])
+        room = budget.max_tokens or budget.recall_tokens
         found = yield from recall_search.recall(log, past, question, room)
         parts = parts._replace(found=found, conversation=unescape(log.address.conversation))
         return parts, budget.prompt(parts)
 
     def read(self, log: Log, before: str | None = None) -> Flow[Snapshot]:
-        """Enough for the next turn, or for one in place of the turn `before`."""
+        """Read enough history for the next turn, or for one that replaces the turn `before`."""
 
         def suffices(snapshot: Snapshot) -> bool:
             own = (
@@ -94,9 +97,10 @@ class MemoryPolicy:
         if not (self.summarizer and past.header.fell_back):
             return None
         summary = past.header.summary
-        if not (missing := _after(summary, past.turns, self.budget.resumed_at(past.turns))):
+        missing = _unsummarized(summary, past.turns, self.budget.resumed_at(past.turns))
+        if not missing:
             return None
-        return (yield from self.summarizer.fold(summary, missing, config, batches))
+        return (yield from self.summarizer.summarize(summary, missing, config, batches))
 
     def evict_and_summarize(
         self,
@@ -114,18 +118,17 @@ class MemoryPolicy:
         turns = extended(layout.unchanged, layout.written)
         start = self.budget.next_start(turns, edge)
         if self.summarizer and batches != 0:
-            stored = _cut_at(pending_write.basis, layout.written[0].start).summary
+            stored = header_cut_at(pending_write.basis, layout.written[0].start).summary
             old = summaries[-1] if summaries else stored
-            evicted = _after(old, turns, start)
-            new, replies = yield from self.summarizer.fold(old, evicted, config, batches)
+            evicted = _unsummarized(old, turns, start)
+            new, replies = yield from self.summarizer.summarize(old, evicted, config, batches)
             summaries += new
         last = replace(pending_write.turns[-1], window_from=turns[start].id)
-        return replace(
-            pending_write, turns=[*pending_write.turns[:-1], last], summaries=summaries
-        ), replies
+        turns = [*pending_write.turns[:-1], last]
+        return replace(pending_write, turns=turns, summaries=summaries), replies
 
     def add(self, log: Log, pending_write: PendingWrite) -> Flow[Stored | None]:
-        """None if the conversation was erased meanwhile."""
+        """Store the turns. Return None if the conversation was erased meanwhile."""
         basis, stored = pending_write.basis, None
         oldest = next(filter(None, (*pending_write.replaces, pending_write.continues)), None)
 
@@ -189,7 +192,7 @@ class MemoryPolicy:
         return records + _SPARE_RECORDS
 
     def _covers(self, snapshot: Snapshot) -> bool:
-        """Whether it holds the window, what awaits the summary, and what retention measures."""
+        """Whether the snapshot has the window, unsummarised turns and all that tokens retain."""
         turns, summaries = snapshot.turns, snapshot.header.summaries
         if not self.budget.is_filled_by(turns):
             return False
@@ -201,25 +204,28 @@ class MemoryPolicy:
     def _adding(self, log: Log, pending_write: PendingWrite, now: Snapshot) -> tuple[Write, Stored]:
         layout = pending_write.laid_out(now, log.store.can_trim)
         turns, start = extended(layout.unchanged, layout.written), layout.written[0].start
-        header, keep_from = _cut_at(now, start, layout.moves_turns), 0
+        header = header_cut_at(now, start, layout.moves_turns)
+        keep_from = 0
         header = _with_summaries(header, pending_write, now, turns)
         if log.store.can_trim:
             header, keep_from = self._retained(header, pending_write, layout, now, turns)
         if self.summarizer:
-            summaries, keep_from = _fallbacks(header.summaries, keep_from)
+            summaries, keep_from = _summaries_to_keep(header.summaries, keep_from)
             header = header._replace(summaries=summaries if log.store.can_trim else summaries[-1:])
         if log.store.can_trim:
             header = header._replace(default_title=self._default_title(header, turns, keep_from))
         records, at = log.encoded(layout.written, layout.skip), start + layout.skip
         # Another writer's turn must not land within this one, or under this summary.
-        is_alone = layout.written[0].messages[0].type != "human" or start < now.cursor.end
-        is_alone |= bool(header.summary and header.summary.end > now.cursor.end)
+        needs_exact_position = (
+            layout.written[0].messages[0].type != "human" or start < now.cursor.end
+        )
+        needs_exact_position |= bool(header.summary and header.summary.end > now.cursor.end)
         write = Write(
             seen=now.cursor,
             records=records,
             note=None if header == now.header else log.encoded_header(header),
             keep_from=keep_from,
-            at=at if is_alone else None,
+            at=at if needs_exact_position else None,
             ttl=self.keys.ttl or now.retention.ttl,
             own=mark_of(records[layout.turn.end - at - 1]),
             erases=bool(pending_write.replaces) or any(map(_has_real_arguments, layout.removed)),
@@ -239,7 +245,7 @@ class MemoryPolicy:
         now: Snapshot,
         turns: list[StoredTurn],
     ) -> tuple[ConversationHeader, int]:
-        """The note with its retention and holds, and the position to keep from."""
+        """The header with its retention and holds, and the position to keep from."""
         retention = now.retention.stated_by(self.keys, now.length)
         retention = self._counting(retention, turns[-len(layout.written) :], now)
         keep_from = (
@@ -257,10 +263,12 @@ class MemoryPolicy:
     def _default_title(
         self, header: ConversationHeader, turns: list[StoredTurn], keep_from: int
     ) -> str:
-        """It must not outlast its turn, nor its author's `forget` in a shared conversation."""
+        """The first question's start, or nothing once that is trimmed or if users share it."""
         if keep_from or header.title or self.keys.per_user is False:
             return ""
-        return header.default_title or ("" if turns[0].start else default_title_of(turns))
+        if header.default_title or turns[0].start:
+            return header.default_title
+        return default_title_of(turns)
 
     def _removing(self, log: Log, now: Snapshot, gone: list[StoredTurn]) -> Write:
         at = gone[0].start if gone else now.cursor.end
@@ -274,7 +282,9 @@ class MemoryPolicy:
             for hold in now.header.holds
             if hold.turn_id not in ids
         )
-        header = _cut_at(now, at, moves_turns=bool(kept))._replace(retention=retention, holds=holds)
+        header = header_cut_at(now, at, moves_turns=bool(kept))._replace(
+            retention=retention, holds=holds
+        )
         is_empty = at == now.first and not (kept or header.summaries or header.title)
         return Write(
             now.cursor,
@@ -292,11 +302,11 @@ class MemoryPolicy:
 def default_title_of(turns: Sequence[StoredTurn]) -> str:
     """The start of the first question."""
     texts = (text_of(m) for turn in turns for m in turn.messages if m.type == "human")
-    text = " ".join(next(filter(str.strip, texts), "").lstrip()[: 4 * OPENING_CHARACTERS].split())
-    return text[:OPENING_CHARACTERS]
+    text = " ".join(next(filter(str.strip, texts), "").lstrip()[: 4 * _TITLE_CHARACTERS].split())
+    return text[:_TITLE_CHARACTERS]
 
 
-def _after(summary: Summary | None, turns: list[StoredTurn], end: int) -> list[StoredTurn]:
+def _unsummarized(summary: Summary | None, turns: list[StoredTurn], end: int) -> list[StoredTurn]:
     """Those of `turns[:end]` that the summary does not cover."""
     return turns[index_of(summary.through, turns) + 1 if summary else 0 : end]
 
@@ -304,12 +314,10 @@ def _after(summary: Summary | None, turns: list[StoredTurn], end: int) -> list[S
 def _with_summaries(
     header: ConversationHeader, pending_write: PendingWrite, now: Snapshot, turns: list[StoredTurn]
 ) -> ConversationHeader:
-    """New summaries are dropped if another writer has changed what they were made from."""
+    """The header with the new summaries, unless another writer changed what they cover."""
     then = pending_write.basis.header
-    if not pending_write.summaries or (now.header.summary, now.header.revision) != (
-        then.summary,
-        then.revision,
-    ):
+    has_changed = now.header.summary != then.summary or now.header.revision != then.revision
+    if has_changed or not pending_write.summaries:
         return header
     last = pending_write.summaries[-1]
     index = index_of(last.through, turns)
@@ -324,8 +332,10 @@ def _has_real_arguments(turn: StoredTurn) -> bool:
     return any(call.is_open and call.fingerprint for call in all_calls(turn.messages))
 
 
-def _cut_at(snapshot: Snapshot, position: int, moves_turns: bool = False) -> ConversationHeader:
-    """The note once the log is cut there."""
+def header_cut_at(
+    snapshot: Snapshot, position: int, moves_turns: bool = False
+) -> ConversationHeader:
+    """The header as it is once the log is cut at that position."""
     header = snapshot.header
     if position >= snapshot.cursor.end and not header.has_old_key:
         return header
@@ -337,7 +347,9 @@ def _cut_at(snapshot: Snapshot, position: int, moves_turns: bool = False) -> Con
     )
 
 
-def _fallbacks(summaries: tuple[Summary, ...], keep_from: int) -> tuple[tuple[Summary, ...], int]:
+def _summaries_to_keep(
+    summaries: tuple[Summary, ...], keep_from: int
+) -> tuple[tuple[Summary, ...], int]:
     """The summaries to keep, and the position to keep from.
 
     The log is cut only where a summary ends, so that any kept turn can be undone by falling back

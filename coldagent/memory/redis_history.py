@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class RedisHistory(History, RedisList):
+    """This history is also an instance of LangChain's Redis message history."""
+
     def __init__(self, *parts: Any) -> None:
         History.__init__(self, *parts)
         RedisList.__init__(self, cast("RedisStore", self.log.store).clients, self.log.address)

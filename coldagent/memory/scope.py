@@ -31,6 +31,8 @@ _SWITCHES = ("summarize", "recall", "redact", "encryption_key")
 
 
 class MemoryScope:
+    """A scope is one agent's part of a store, and gives out each user's histories in it."""
+
     def __init__(
         self,
         keys: MemoryKeys | None,
@@ -49,11 +51,11 @@ class MemoryScope:
         self.redactor = Redactor.of(keys.redact)
         self._policy = self.policy_for(model_name, summary_model)
         self.store = open_store(keys, context, holder=self)
-        self._history: type[History] = History
+        self._history_class: type[History] = History
         if self.store.is_redis:
             from coldagent.memory.redis_history import RedisHistory
 
-            self._history = RedisHistory
+            self._history_class = RedisHistory
 
     @cached_property
     def recall_search(self) -> "RecallSearch":
@@ -64,7 +66,7 @@ class MemoryScope:
     def policy_for(
         self, model_name: str, summary_model: Runnable[Any, AIMessage] | None
     ) -> MemoryPolicy:
-        """One that counts that model's tokens."""
+        """A policy that counts tokens as that model does."""
         keys = self.keys
         if not (budget := self._budgets.get(model_name)):
             counter = TokenCounter(model_name, self._counter)
@@ -78,11 +80,11 @@ class MemoryScope:
         per_user = self.keys.per_user
         if user_id is OMITTED and per_user:
             raise RequestError("per_user is true, so this call needs a user id.")
-        optional = user_id is OMITTED or (
+        has_no_user = user_id is OMITTED or (
             user_id is None and (per_user is False or not self.remembers)
         )
         caller = Caller(
-            None if optional else id_text(user_id, "user id"),
+            None if has_no_user else id_text(user_id, "user id"),
             None if conversation is None else id_text(conversation, "conversation"),
         )
         user, name = escape(caller.user_id), escape(caller.conversation)
@@ -91,7 +93,9 @@ class MemoryScope:
         else:
             address = Address(self.agent, user or ANONYMOUS, name)
         log = Log(self.store, self._codec, address)
-        return self._history(log, policy or self._policy, self.redactor, caller, user_id is OMITTED)
+        return self._history_class(
+            log, policy or self._policy, self.redactor, caller, user_id is OMITTED
+        )
 
     def close(self) -> None:
         release_store(self.store, holder=self)

@@ -1,4 +1,4 @@
-"""Folding evicted turns into a bounded running summary."""
+"""Keeps a running summary, of bounded size, of the turns that have left the window."""
 
 import logging
 import re
@@ -31,7 +31,7 @@ _INSTRUCTION = (
     "in at most {length} characters."
 )
 _HARMLESS_TURN = "User: Please note that the meeting is on Monday.\nAssistant: Noted: Monday.\n"
-_NO_NOTES = "[…]"  # a summary without text is not stored
+_EMPTY_SUMMARY = "[…]"  # a summary without text is not stored
 _REFUSING_STATUSES = (400, 403, 413, 422)
 _DECLINES = re.compile(
     folded(
@@ -50,14 +50,14 @@ logger = logging.getLogger("coldagent")
 
 @dataclass(frozen=True)
 class Summarizer:
-    """Folds the turns that leave the window into the summary."""
+    """A summarizer adds the turns that leave the window to the running summary."""
 
     model: Runnable[Any, AIMessage] | None
     """Without one, turns wait for a writer that has one."""
     budget: Budget
     redactor: Redactor
 
-    def fold(
+    def summarize(
         self,
         summary: Summary | None,
         turns: Sequence[StoredTurn],
@@ -66,52 +66,54 @@ class Summarizer:
     ) -> Flow[tuple[list[Summary], list[AIMessage]]]:
         """A summary after each batch. Turns that are not reached stay stored for a later try.
 
-        A refused batch is halved until one turn is refused alone, and that turn is passed over.
+        A batch that is refused or declined is halved until one turn fails alone. That is left out.
         """
         if self.model is None:
             return [], []
-        notes, members = (summary.text, set(summary.members)) if summary else ("", set())
-        calls = _Calls(self.model, self.budget, {**config, "run_name": "summarize"})
-        made, done, passed_over = list[Summary](), 0, 0
-        # Each group of quotes, and whether it is part of one that was refused.
+        so_far, members = (summary.text, set(summary.members)) if summary else ("", set())
+        calls = _ModelCalls(self.model, self.budget, {**config, "run_name": "summarize"})
+        made: list[Summary] = []
+        done = passed_over = 0
+        # Each batch of quoted turns, and whether it is part of a batch that has failed.
         groups = deque((q, False) for q in islice(self.budget.summary_batches(turns), batches))
         while groups and passed_over != batches:
-            quotes, was_refused = groups.popleft()
-            text, flaw = yield from calls.rewrite(notes, "".join(quotes))
+            quotes, has_failed = groups.popleft()
+            text, flaw = yield from calls.rewrite(so_far, "".join(quotes))
             # A lone turn holds up no other, so it can wait for another try.
             if flaw and (
-                len(turns) == 1 or not (yield from calls.is_due_to_the_turns(flaw, notes))
+                len(turns) == 1 or not (yield from calls.is_due_to_the_turns(flaw, so_far))
             ):
                 logger.warning("The summary is put off: its %s.", flaw.reason)
                 break
-            if flaw and (len(quotes) > 1 or not was_refused):
+            if flaw and (len(quotes) > 1 or not has_failed):
                 half = len(quotes) // 2
                 groups.extendleft((part, True) for part in (quotes[half:], quotes[:half]) if part)
                 continue
             if flaw:
                 logger.warning("The summary passes over a turn: its %s.", flaw.reason)
-                notes, passed_over = notes or _NO_NOTES, passed_over + 1
+                so_far, passed_over = so_far or _EMPTY_SUMMARY, passed_over + 1
             else:
-                notes = self.budget.counter.cut(
+                so_far = self.budget.counter.cut(
                     self.redactor.text(text), self.budget.summary_tokens
                 )
             members.update(turn.member for turn in turns[done : done + len(quotes)] if turn.member)
             done += len(quotes)
             last = turns[done - 1]
-            made.append(Summary(notes, last.id, last.end, tuple(sorted(members))))
+            made.append(Summary(so_far, last.id, last.end, tuple(sorted(members))))
         return made, calls.replies
 
 
 class _Flaw(NamedTuple):
-    """Why a call gave no summary."""
+    """A flaw says why a call to the model gave no summary."""
 
     reason: str
-    is_refusal: bool
+    may_be_content: bool
+    """Whether the turns' content may be the cause, rather than an outage or a setting."""
 
 
 @dataclass
-class _Calls:
-    """The calls to the summary's model that one turn makes."""
+class _ModelCalls:
+    """This object makes one turn's calls to the summary's model, and keeps the replies."""
 
     model: Runnable[Any, AIMessage]
     budget: Budget
@@ -119,14 +121,14 @@ class _Calls:
     replies: list[AIMessage] = field(default_factory=list)
     takes_other_turns: bool = False
 
-    def rewrite(self, notes: str, new: str) -> Flow[tuple[str, _Flaw | None]]:
-        notes = "" if notes == _NO_NOTES else notes
+    def rewrite(self, so_far: str, new: str) -> Flow[tuple[str, _Flaw | None]]:
+        so_far = "" if so_far == _EMPTY_SUMMARY else so_far
         # Scripts differ severalfold in how many characters a token holds.
-        sample, tokens = notes or new, self.budget.summary_tokens
+        sample, tokens = so_far or new, self.budget.summary_tokens
         length = int(_ASKED_SHARE * tokens * len(sample) / (self.budget.counter.text(sample) or 1))
         prompt = [
             SystemMessage(_INSTRUCTION.format(length=length)),
-            HumanMessage(framed_summary(notes) + framed_history(new or "\n")),
+            HumanMessage(framed_summary(so_far) + framed_history(new or "\n")),
         ]
         try:
             reply = yield from either(self.model.invoke, self.model.ainvoke, prompt, self.config)
@@ -134,17 +136,17 @@ class _Calls:
             return "", _Flaw(f"call raised {type(error).__name__}", _is_refusal(error))
         self.replies.append(reply)
         text = answer_in(text_of(reply)).strip()
-        return text, _flaw(reply, text, notes, new, length)
+        return text, _flaw(reply, text, so_far, new, length)
 
-    def is_due_to_the_turns(self, flaw: _Flaw, notes: str) -> Flow[bool]:
-        """A model that is down, or that refuses a harmless turn too, must cost no turn."""
-        if flaw.is_refusal and not self.takes_other_turns:
-            _, other = yield from self.rewrite(notes, _HARMLESS_TURN)
+    def is_due_to_the_turns(self, flaw: _Flaw, so_far: str) -> Flow[bool]:
+        """Whether the turns caused the flaw, which is so if a harmless turn is accepted."""
+        if flaw.may_be_content and not self.takes_other_turns:
+            _, other = yield from self.rewrite(so_far, _HARMLESS_TURN)
             self.takes_other_turns = other is None or (other == _NO_TEXT and flaw != _NO_TEXT)
-        return flaw.is_refusal and self.takes_other_turns
+        return flaw.may_be_content and self.takes_other_turns
 
 
-_NO_TEXT = _Flaw("model returned no text", is_refusal=True)
+_NO_TEXT = _Flaw("model returned no text", may_be_content=True)
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -154,30 +156,41 @@ def _is_refusal(error: Exception) -> bool:
     return any(getattr(each, "status_code", None) in _REFUSING_STATUSES for each in holders)
 
 
-def _flaw(reply: AIMessage, text: str, notes: str, new: str, asked_length: int) -> _Flaw | None:
-    """Why this reply must not replace the notes and the turns that it was to cover."""
+def _flaw(reply: AIMessage, text: str, so_far: str, new: str, asked_length: int) -> _Flaw | None:
+    """Why this reply cannot serve as the new summary, or None if it can."""
     if refusal_in(reply):
-        return _Flaw("model refused", is_refusal=True)
+        return _Flaw("model refused", may_be_content=True)
     if ran_out_of_tokens(reply) and len(text) < max(1, asked_length // 2):
         advice = "Raise the model's max_tokens, or lower the summary's"
-        return _Flaw(f"model ran out of tokens early. {advice}", is_refusal=False)
+        return _Flaw(f"model ran out of tokens early. {advice}", may_be_content=False)
     if not text:
         return _NO_TEXT
-    return _Flaw("model refused", is_refusal=True) if _is_no_summary(text, notes, new) else None
+    return (
+        _Flaw("model refused", may_be_content=True) if _is_no_summary(text, so_far, new) else None
+    )
 
 
-def _is_no_summary(text: str, notes: str, new: str) -> bool:
-    """A refusal is short, and in any language it neither keeps the notes nor draws on the turns."""
-    said, noted, declines = _words(text), _words(notes), _DECLINES.search(folded(text[:80]))
-    # A refusal may name the subject, and so share a few words with short notes.
-    if len(text) > 600 or len(said & noted) >= (0.6 if declines else 0.3) * len(noted) > 0:
+def _is_no_summary(text: str, so_far: str, new: str) -> bool:
+    """Whether the model declined: its reply is short and shares few words with its input."""
+    reply_words = _words(text)
+    old_words = _words(so_far)
+    declines = _DECLINES.search(folded(text[:80]))
+    # A model that declines may name the subject, and so share a few words with a short summary.
+    if (
+        len(text) > 600
+        or len(reply_words & old_words) >= (0.6 if declines else 0.3) * len(old_words) > 0
+    ):
         return False
-    draws_on_them = len(said & (noted | _words(new))) >= 0.5 * len(said)
+    draws_on_them = len(reply_words & (old_words | _words(new))) >= 0.5 * len(reply_words)
     if declines:
-        return not draws_on_them or len(said) < 8 or len(said & noted) < 0.3 * len(noted)
-    if not noted:  # a whole sentence without one word from the turns sums up nothing
-        return len(said) >= 4 and said.isdisjoint(_words(new))
-    return len(text) < len(notes) // 2 or not draws_on_them
+        return (
+            not draws_on_them
+            or len(reply_words) < 8
+            or len(reply_words & old_words) < 0.3 * len(old_words)
+        )
+    if not old_words:  # a whole sentence without one word from the turns sums up nothing
+        return len(reply_words) >= 4 and reply_words.isdisjoint(_words(new))
+    return len(text) < len(so_far) // 2 or not draws_on_them
 
 
 def _words(text: str) -> set[str]:
