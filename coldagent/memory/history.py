@@ -13,7 +13,8 @@ from coldagent.conversation.pending_write import PendingWrite
 from coldagent.conversation.turn import StoredTurn, new_turn_id, split_turns
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
-from coldagent.memory.policy import MemoryPolicy, Stored
+from coldagent.memory.policy import MemoryPolicy
+from coldagent.memory.write_planner import Stored
 from coldagent.messages.content import sendable
 from coldagent.prompt.budget import PromptParts
 from coldagent.request import Caller, as_messages, check_size
