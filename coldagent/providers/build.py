@@ -1,4 +1,4 @@
-"""From validated keys to a LangChain chat model."""
+"""Builds a LangChain chat model from validated keys."""
 
 import importlib
 from pathlib import Path
@@ -39,7 +39,8 @@ def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
         if keys.response_format is not None:
             Dialect(model).set_default_format(keys.response_format)
     except ConfigError as error:
-        raise ConfigError(f"{path}{'.' * bool(path)}{error}") from error.__cause__
+        prefix = f"{path}." if path else ""
+        raise ConfigError(f"{prefix}{error}") from error.__cause__
     except ValidationError as invalid:
         raise ConfigError(describe(invalid, path or keys.provider)) from None
     return model
@@ -83,7 +84,7 @@ def _settle_timeout(given: dict[str, Any], options: dict[str, Any]) -> None:
     theirs = getattr(client, "timeout", None)
     if theirs is None:
         given["timeout"] = seconds
-    elif "timeout" in given or theirs == type(theirs)(5):  # httpx's default, so nobody's choice
+    elif "timeout" in given or theirs == type(theirs)(5):  # 5 is httpx's default
         given["timeout"] = type(theirs)(seconds, connect=min(seconds, CONNECT_SECONDS))
     else:
         given["timeout"] = theirs

@@ -22,11 +22,15 @@ def parse_arguments(given: object) -> dict[str, Any] | None:
         check_size(given)
     except (RecursionError, RequestError, ValueError):
         return None
-    return {} if given is None else given if isinstance(given, dict) else None
+    if given is None:
+        return {}
+    return given if isinstance(given, dict) else None
 
 
 @dataclass
 class PartialCall:
+    """A partial call holds the fragments of one tool call that have arrived so far."""
+
     index: int
     id: str | None = None
     name: str = ""
@@ -38,8 +42,9 @@ class PartialCall:
 
     @property
     def is_whole(self) -> bool:
-        ends = self.pieces and self.pieces[-1].rstrip().endswith(("}", '}"'))
-        return bool(ends) and parse_arguments(self.arguments) is not None
+        if not self.pieces or not self.pieces[-1].rstrip().endswith(("}", '}"')):
+            return False
+        return parse_arguments(self.arguments) is not None
 
     def is_continued_by(self, id_: str | None, name: str | None, piece: str) -> bool:
         if not name or not self.name:
@@ -51,7 +56,10 @@ class PartialCall:
 
 
 class CallAssembler:
-    """Fragments may repeat the name, lack an index, or share one index or id between calls."""
+    """The assembler joins streamed fragments into tool calls.
+
+    Fragments may repeat the name, lack an index, or share one index or id between calls.
+    """
 
     def __init__(self) -> None:
         self.calls: list[PartialCall] = []
@@ -61,16 +69,24 @@ class CallAssembler:
         self, index: int | None, id_: str | None, name: str | None, piece: object
     ) -> tuple[PartialCall, str, str]:
         """The fragment's call, and what it adds to the name and to the arguments."""
-        piece = piece if isinstance(piece, str) else "" if piece is None else json.dumps(piece)
+        if piece is None:
+            piece = ""
+        elif not isinstance(piece, str):
+            piece = json.dumps(piece)
         call = self._latest.get(index if index is not None else id_)
         if call is None and index is None and self.calls:
             call = self.calls[-1]
         if call is None or not call.is_continued_by(id_, name, piece):
-            self.calls.append(call := PartialCall(len(self.calls)))
+            call = PartialCall(index=len(self.calls))
+            self.calls.append(call)
         self._latest |= {key: call for key in (index, id_) if key is not None}
-        more_name = "" if not name or name == call.name or (call.name and call.pieces) else name
+        more_name = ""
+        if name and name != call.name and not (call.name and call.pieces):
+            more_name = name
         if piece.startswith("{") and call.is_whole and piece == call.arguments:
-            piece = ""  # the whole call again, with the finish
-        call.id, call.name = call.id or id_, call.name + more_name
-        call.pieces += [piece] * bool(piece)
+            piece = ""  # some servers repeat the whole call in their last chunk
+        call.id = call.id or id_
+        call.name += more_name
+        if piece:
+            call.pieces.append(piece)
         return call, more_name, piece

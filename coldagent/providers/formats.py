@@ -20,7 +20,7 @@ def schema_in(response_format: Mapping[str, Any]) -> Any:
 
 
 class Instructed(RunnableBinding[Any, Any]):
-    """A model that is told its reply format in the system message."""
+    """This binding adds the reply format to the model's system message."""
 
     instruction: str = ""
 

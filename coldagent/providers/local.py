@@ -46,7 +46,7 @@ def _load(model: str) -> Any:
 
 
 class LocalChatModel(ChatHuggingFace):  # type: ignore[misc]
-    """Adds what the stock class lacks for a pipeline: async, usage, and stopping when cancelled."""
+    """This model runs a Hugging Face pipeline, and adds async calls, usage and cancelling."""
 
     top_k: int | None = None
 

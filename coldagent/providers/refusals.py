@@ -38,7 +38,8 @@ def refusal_of(error: Exception) -> Refusal | None:
         return "invalid"
     if isinstance(error, ColdAgentError | ModelConnectionError | ModelTimeoutError):
         return None
-    status, text = _status(error) or _status(error.__cause__) or 0, str(error)
+    status = _status(error) or _status(error.__cause__) or 0
+    text = str(error)
     if status == 413 or (status == 429 and "Request too large" in text):
         return "too long"
     if status in (401, 402, 408, 429, 502, 503, 504, 529) or _NOT_THE_CONTENT.search(text):

@@ -1,4 +1,4 @@
-"""What comes from any chat model, in one form: streamed or not, whole, and with usable calls."""
+"""Reads any chat model's reply, streamed or not, into one form, and checks that it is whole."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -33,25 +33,28 @@ _FAILURES = {"error", "failed", "aborted", "abort", "insufficient_system_resourc
 
 
 class Reply(NamedTuple):
+    """A reply is a model's message that has been checked and can be sent back to it."""
+
     message: AIMessage
     broken: frozenset[str] = frozenset()
     """The ids of calls whose arguments were no JSON object. The message has them as `{}`."""
 
 
 class StreamReader:
-    """Chunks to events as they come, and to one message at the end."""
+    """The reader turns chunks into events as they come, and into one message at the end."""
 
     def __init__(self) -> None:
         self._chunks: list[Any] = []
         self._texts: list[str] = []
-        """Of the chunks since the last one kept, which had nothing else."""
+        """The texts of the latest text-only chunks, which are not yet in `_chunks`."""
         self._block: object = None
         """The index of the content block that those belong to, if any."""
         self._calls = CallAssembler()
         self._splitter = ThinkSplitter()
 
     def feed(self, chunk: AIMessage) -> Iterable[Event]:
-        fields, (text, block) = chunk.__dict__, _lone_text(chunk.content)
+        fields = chunk.__dict__
+        text, block = _lone_text(chunk.content)
         if block != self._block:
             self._keep_texts()
             self._block = block
@@ -101,7 +104,7 @@ class StreamReader:
 
 
 class StreamWatcher(BaseCallbackHandler):
-    """Sees the chunks of a call that LangChain streams and merges on its own."""
+    """This callback collects the chunks of a call that LangChain streams and merges on its own."""
 
     run_inline = True
 
@@ -130,7 +133,8 @@ def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: b
     """Raises unless the reply is whole and was not withheld."""
     reason = finish_reason(message)
     is_filtered = (reason or "").lower() in _profile_behind(message).filter_endings
-    if cause := reason if is_filtered else refusal_in(message):
+    cause = reason if is_filtered else refusal_in(message)
+    if cause:
         raise WithheldReplyError(
             f"The model refused to answer, or the provider's filter stopped it ({cause})."
         )
@@ -167,13 +171,15 @@ def empty_reply(reply: AIMessage) -> EmptyReplyError:
         "its reasoning_effort (reasoningEffort)."
     )
     cause = f"The model gave no answer (finish reason: {finish_reason(reply)})."
-    return EmptyReplyError(cause + advice * ran_out_of_tokens(reply))
+    return EmptyReplyError(cause + advice if ran_out_of_tokens(reply) else cause)
 
 
 def _with_usable_calls(message: AIMessage, prompt: Sequence[BaseMessage]) -> Reply:
-    """Every provider can be sent these calls again: each has an object and an id of its own."""
+    """Give each call a unique id and a dict of arguments, as providers require in a prompt."""
     used = {call["id"] for earlier in prompt for call in calls_of(earlier)}
-    calls, broken, extras = [], set(), dict(message.additional_kwargs)
+    calls = []
+    broken = set()
+    extras = dict(message.additional_kwargs)
     extras.pop("tool_calls", None)
     for call in calls_of(message):
         if not (id_ := call["id"]) or id_ in used:

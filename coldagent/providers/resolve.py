@@ -1,4 +1,4 @@
-"""From a model object, a model's keys or its name in the settings, to a LangChain chat model."""
+"""Gives the LangChain chat model for a model object, its keys, or its name in the settings."""
 
 from collections.abc import Mapping
 from typing import Any, cast

@@ -32,18 +32,18 @@ _FOR_POOL = "verify", "cert", "trust_env", "http1", "http2", "limits", "proxy", 
 
 
 class _HungUp(BaseException):
-    """Ends a stopped request. Clients would retry after an `Exception`."""
+    """This ends a stopped request. It is no `Exception`, since clients would retry after one."""
 
 
 class _Line:
-    """A pool that one stream uses at a time, so that its sockets are known to be that stream's."""
+    """A line is a pool lent to one stream at a time, so that stopping it closes no other's."""
 
     def __init__(self, pool: Any) -> None:
         self.pool, self.sockets = pool, weakref.WeakSet[socket.socket]()
 
 
 class Hangup:
-    """Lets another thread end sync requests, even those that still wait for their headers."""
+    """A hangup lets another thread end sync requests, even before their headers arrive."""
 
     def __init__(self) -> None:
         self._lock, self._is_hung_up, self._is_over = threading.Lock(), False, False
@@ -107,7 +107,10 @@ _hangup = ContextVar[Hangup | None]("hangup", default=None)
 
 
 class Transport:
-    """A sync and async httpx transport. Models share it, so closing one's client leaves it open."""
+    """This httpx transport keeps a pool for each process and event loop.
+
+    Models share it, so closing one model's client leaves it open.
+    """
 
     def __init__(self, httpx: Any, connect: float | None, arguments: dict[str, Any]) -> None:
         self._connect = connect
@@ -187,7 +190,7 @@ def transport(
 
 @lru_cache
 def _shared(library: str, connect: float | None, proxy: object, *apart: object) -> Transport:
-    """So that a model built per request finds an open connection. `apart` only keys the cache."""
+    """Cached, so that a model built per request reuses connections. `apart` is only a key."""
     return _new(library, connect, {"verify": ssl_context(library), "proxy": proxy})
 
 

@@ -13,7 +13,7 @@ _LONGEST_WAIT = 60
 
 
 class Untruncated(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    """Makes Ollama refuse a prompt longer than `num_ctx`, where it would silently cut it."""
+    """This transport makes Ollama refuse a prompt longer than `num_ctx` instead of cutting it."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -37,7 +37,7 @@ def _untruncated(request: httpx.Request) -> httpx.Request:
 
 
 class Retrying(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    """Repeats a request that a busy or failing server turned down."""
+    """This transport repeats a request that a busy or failing server turned down."""
 
     def __init__(self, inner: Any, attempts: int) -> None:
         self._inner, self._attempts = inner, attempts

@@ -44,8 +44,8 @@ _END = object()
 Messages = list[BaseMessage]
 
 
-class _OwnWire(base.BaseChatOpenAI):
-    """The Chat Completions calls that OpenAI's and Azure's classes share."""
+class _ChatCompletions(base.BaseChatOpenAI):
+    """This base class makes the Chat Completions calls for both OpenAI and Azure."""
 
     def _generate(
         self,
@@ -104,7 +104,9 @@ class _OwnWire(base.BaseChatOpenAI):
                 yield each
             return
         payload = self._payload(messages, stop, kwargs, stream=True)
-        deltas, seconds, count = self._deltas(payload), self._chunk_seconds(), 0
+        deltas = self._deltas(payload)
+        seconds = self._chunk_seconds()
+        count = 0
 
         async def in_time(waiting: Awaitable[Any]) -> Any:
             try:
@@ -116,8 +118,8 @@ class _OwnWire(base.BaseChatOpenAI):
                 ) from error
 
         with _langchain_errors():
-            opening = _send(self.root_async_client, payload, openai.AsyncStream[object])
-            async with await in_time(opening) as stream:
+            sending = _send(self.root_async_client, payload, openai.AsyncStream[object])
+            async with await in_time(sending) as stream:
                 events = aiter(stream)
                 while (event := await in_time(anext(events, _END))) is not _END:
                     count += 1
@@ -137,7 +139,7 @@ class _OwnWire(base.BaseChatOpenAI):
         """The stock class keeps the Responses API, the SDK's parser and an app's own client."""
         sync, async_ = self.root_client, self.root_async_client
         return (
-            all(hasattr(super(_OwnWire, self), name) for name in OPENAI_MODEL)
+            all(hasattr(super(_ChatCompletions, self), name) for name in OPENAI_MODEL)
             and all(hasattr(base, name) for name in OPENAI_MODULE)
             and async_ is not None
             and self.async_client is async_.chat.completions
@@ -206,7 +208,7 @@ class _OwnWire(base.BaseChatOpenAI):
         return result
 
     def _error(self, error: Any) -> Exception:
-        """For an error that came with status 200."""
+        """The exception for an error that the server sent with status 200."""
         message = error.get("message") if isinstance(error, dict) else error
         request = httpx2.Request("POST", self.root_async_client.base_url)
         return openai.APIError(str(message or "The server sent an error."), request, body=error)
@@ -220,12 +222,12 @@ class _OwnWire(base.BaseChatOpenAI):
         return Deltas(convert, self._keeps_reasoning(payload))
 
 
-class ChatOpenAI(_OwnWire, langchain_openai.ChatOpenAI):
-    """OpenAI, or a server that is compatible with it."""
+class ChatOpenAI(_ChatCompletions, langchain_openai.ChatOpenAI):
+    """This model calls OpenAI, or a server that is compatible with it."""
 
 
-class AzureChatOpenAI(_OwnWire, langchain_openai.AzureChatOpenAI):
-    """OpenAI's models on Azure."""
+class AzureChatOpenAI(_ChatCompletions, langchain_openai.AzureChatOpenAI):
+    """This model calls an OpenAI deployment on Azure."""
 
 
 def _send(sdk: Any, payload: dict[str, Any], stream_class: Any) -> Any:

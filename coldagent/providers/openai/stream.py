@@ -23,23 +23,29 @@ def text_in(content: object) -> str:
 
 
 class Deltas:
-    """From events to chunks that LangChain can merge. The finish and the usage come once, last."""
+    """This class turns a stream's events into chunks that LangChain can merge.
+
+    The finish reason and the usage are held back, and given once in the last chunk.
+    """
 
     def __init__(self, convert: Callable[[dict[str, Any]], Any], keeps_reasoning: bool) -> None:
-        self._convert, self._keeps_reasoning, self._is_first = convert, keeps_reasoning, True
-        self._calls, self._ids = CallAssembler(), list[str]()
+        self._convert = convert
+        self._keeps_reasoning = keeps_reasoning
+        self._is_first = True
+        self._calls = CallAssembler()
+        self._ids: list[str] = []
         self._ending: dict[str, Any] = {}
         self._reason: str | None = None
         self._extras: dict[str, Any] = {}
 
     def last_chunk(self) -> ChatGenerationChunk:
-        spoilers = [
-            {"index": call.index, "function": {"arguments": _spoiler(call.arguments)}}
+        endings = [
+            {"index": call.index, "function": {"arguments": _invalid_ending(call.arguments)}}
             for call in self._calls.calls
             if parse_arguments(call.arguments) is None
         ]
         reason = "tool_calls" if self._reason == "stop" and self._calls.calls else self._reason
-        choice = {"delta": {"tool_calls": spoilers}, "finish_reason": reason}
+        choice = {"delta": {"tool_calls": endings}, "finish_reason": reason}
         chunk: ChatGenerationChunk = self._convert({**self._ending, "choices": [choice]})
         chunk.message.additional_kwargs.update(self._extras)
         return chunk
@@ -97,14 +103,15 @@ def _join(blocks: list[dict[str, Any]], piece: dict[str, Any]) -> None:
     block |= {name: value for name, value in piece.items() if value} | {key: text}
 
 
-def _spoiler(arguments: str) -> str:
+def _invalid_ending(arguments: str) -> str:
     """An ending that keeps LangChain's lenient parser from completing these arguments."""
     in_string = '"' in _STRING.sub("", arguments)
-    return ' "' * in_string + "]" * (arguments.count("[") + 1)
+    quote = ' "' if in_string else ""
+    return quote + "]" * (arguments.count("[") + 1)
 
 
 def _text_chunk(text: str) -> ChatGenerationChunk:
-    """Validating two models for each few characters is most of what a stream costs."""
+    """Copy a blank chunk, since validating a new one is most of what a stream costs."""
     fresh: dict[str, Any] = {"additional_kwargs": {}, "response_metadata": {}, "tool_calls": []}
     fresh |= {"content": text, "invalid_tool_calls": [], "tool_call_chunks": []}
     message = _BLANK.message.model_copy(update=fresh)

@@ -50,7 +50,7 @@ class Anthropic(ProviderProfile):
         return True
 
     def set_default_format(self, model: Any, schema: Fields | None, arguments: Arguments) -> bool:
-        """It has no format for JSON of any shape."""
+        """Anthropic can enforce JSON only with a schema."""
         return bool(schema) and super().set_default_format(model, schema, arguments)
 
     def needs_cache_marks(self, model: Any) -> bool:

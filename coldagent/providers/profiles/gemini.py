@@ -47,7 +47,8 @@ class Gemini(ProviderProfile):
         library = "httpx" if chosen == "httpx" else "httpx2"
         if not (ours := transport_arguments(library, given.get("base_url"), connect, theirs)):
             return {}
-        # Ours come first, as they pick the library. Without contexts it would make two.
+        # Our arguments come first, since they pick the HTTP library. Without these SSL contexts,
+        # the client would make two of its own.
         contexts = dict.fromkeys(("verify", "ssl"), ssl_context(library))
         return {"client_args": {**ours, **contexts, **theirs, **ours}}
 
@@ -71,6 +72,6 @@ class Gemini(ProviderProfile):
 
 
 def _presents_a_certificate() -> bool:
-    """Its client loads that for mutual TLS only into a transport of its own making."""
+    """Whether mutual TLS is on. Gemini's client then has to make its own transport."""
     default = "true" if os.getenv("GOOGLE_API_CERTIFICATE_CONFIG") else ""
     return os.getenv("GOOGLE_API_USE_CLIENT_CERTIFICATE", default).lower() == "true"
