@@ -33,15 +33,14 @@ def open_agent(
     overrides: dict[str, Any] = {}
     if store is not None:
         overrides["chat_memory"] = {
-            "persistent_store": _from_here(store, must_exist=memory_only and not creates)
+            "persistent_store": _with_absolute_path(store, must_exist=memory_only and not creates)
         }
     if memory_only:  # these commands need no provider's key
-        from coldagent.testing import ScriptedChatModel
+        from coldagent.cli.unused_model import UnusedModel
 
-        overrides |= {
-            "chat_model": ScriptedChatModel([]),
-            **({} if with_delegates else {"tools": []}),
-        }
+        overrides["chat_model"] = UnusedModel(messages=iter(()))
+        if not with_delegates:
+            overrides["tools"] = []
     if config:
         return Agent.from_file(config, **overrides)
     if local:
@@ -54,7 +53,7 @@ def open_agent(
     return Agent({"chat_memory": True, **overrides})
 
 
-def _from_here(store: str, must_exist: bool) -> str:
+def _with_absolute_path(store: str, must_exist: bool) -> str:
     """A path on the command line is relative to the shell's folder, not to the agent file's."""
     if (path := store.removeprefix("sqlite:///")) in (store, "", ":memory:"):
         return store
