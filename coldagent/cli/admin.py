@@ -10,7 +10,7 @@ import click
 
 from coldagent.cli.agents import open_agent, user_id
 from coldagent.cli.memory import command
-from coldagent.cli.terminal import print_note, printable
+from coldagent.cli.terminal import print_notice, printable
 from coldagent.errors import RequestError, StoreError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def copy(
     config = to_config or click.get_current_context().params["config"]
     with open_agent(config, to_store, memory_only=True, with_delegates=True, creates=True) as to:
         everyone = _everyone(agent, users)
-        if exact and not users:  # those who have been forgotten since an earlier copy
+        if exact and not users:  # also remove users who were forgotten since an earlier copy
             everyone = list(dict.fromkeys([*everyone, *to.memory.users()]))
         _for_each(
             "Copied", everyone, lambda u: to.memory.restore(agent.memory.export(u), exact=exact)
@@ -69,23 +69,27 @@ def copy(
 def _everyone(agent: Agent, chosen: tuple[str, ...]) -> list[UserId]:
     if chosen:
         return list(chosen)
-    return [user_id(None)] * agent.memory.has_anonymous_data + list(agent.memory.users())
+    if agent.memory.has_anonymous_data:
+        return [user_id(None), *agent.memory.users()]
+    return list(agent.memory.users())
 
 
 def _for_each(
     done: str, items: list[Any], work: Callable[[Any], object], noun: str = "user"
 ) -> None:
-    """One failure does not hold up the others."""
+    """Call `work` on each item, going on past failures, and print how it went."""
     from rich.console import Console
     from rich.progress import track
 
-    console, failures = Console(stderr=True), 0
+    console = Console(stderr=True)
+    failures = 0
     for item in track(items, f"{noun.title()}s", console=console, disable=not console.is_terminal):
         try:
             work(item)
         except (RequestError, StoreError) as error:
-            print_note(printable(f"{item}: {error}"))
-            if (failures := failures + 1) == _MAX_FAILURES:
+            print_notice(printable(f"{item}: {error}"))
+            failures += 1
+            if failures == _MAX_FAILURES:
                 break
     if failures:
         raise click.ClickException(f"Some {noun}s failed, as listed. Mend that, and run it again.")

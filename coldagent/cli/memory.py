@@ -13,7 +13,7 @@ import click
 
 from coldagent.cli import options
 from coldagent.cli.agents import open_agent, user_id
-from coldagent.cli.terminal import print_note, print_transcript, printable
+from coldagent.cli.terminal import print_notice, print_transcript, printable
 from coldagent.errors import StoreError
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ def memory() -> None:
 def command(
     name: str, *, with_delegates: bool = False
 ) -> Callable[[Callable[..., None]], click.Command]:
+    """Register a `memory` subcommand, which is passed the agent that its options describe."""
+
     def decorate(function: Callable[..., None]) -> click.Command:
         @memory.command(name)
         @options.config
@@ -60,7 +62,7 @@ def list_conversations(agent: Agent, user: str | None) -> None:
     for name in names:
         click.echo(DEFAULT_CONVERSATION if name is None else printable(name))
     if not names:
-        print_note(_nothing(agent, user))
+        print_notice(_nothing_stored(agent, user))
 
 
 @command("show")
@@ -69,9 +71,10 @@ def list_conversations(agent: Agent, user: str | None) -> None:
 def show(agent: Agent, user: str | None, conversation: str | None) -> None:
     """One conversation's transcript."""
     name = None if conversation == DEFAULT_CONVERSATION else conversation
-    print_transcript(messages := agent.memory.history(user_id(user), name).messages)
+    messages = agent.memory.history(user_id(user), name).messages
+    print_transcript(messages)
     if not messages:
-        print_note(_nothing(agent, user, " in this conversation"))
+        print_notice(_nothing_stored(agent, user, " in this conversation"))
 
 
 @command("export", with_delegates=True)
@@ -81,7 +84,7 @@ def export(agent: Agent, user: str | None) -> None:
     exported = agent.memory.export(user_id(user))
     click.echo(json.dumps(exported, indent=2, ensure_ascii=False))
     if _is_empty(exported):
-        print_note(_nothing(agent, user))
+        print_notice(_nothing_stored(agent, user))
 
 
 @command("forget", with_delegates=True)
@@ -96,7 +99,7 @@ def forget(agent: Agent, user: str | None, yes: bool) -> None:
         click.confirm(f"Erase everything about {_who(user)}?", abort=True)
     agent.memory.forget(user_id(user))
     if not found:  # a mistyped user or the wrong agent must not pass for an erasure
-        raise click.ClickException(_nothing(agent, user))
+        raise click.ClickException(_nothing_stored(agent, user))
     click.echo(f"Forgot {_who(user)}.")
 
 
@@ -109,6 +112,6 @@ def _who(user: str | None) -> str:
     return "the anonymous user" if user is None else user
 
 
-def _nothing(agent: Agent, user: str | None, where: str = "") -> str:
+def _nothing_stored(agent: Agent, user: str | None, where: str = "") -> str:
     hint = "" if agent.name else " A named agent's memory needs its file: pass --config."
     return f"Nothing is stored for {_who(user)}{where}.{hint}"

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 import click
 
 from coldagent.agent import Agent
-from coldagent.cli.terminal import error_line, print_note, print_reply, print_transcript, printable
+from coldagent.cli.terminal import (
+    error_line,
+    print_notice,
+    print_reply,
+    print_transcript,
+    printable,
+)
 from coldagent.errors import RequestError
 from coldagent.messages.content import ran_out_of_tokens
 from coldagent.request import RequestLike, UserId
@@ -20,6 +26,8 @@ _HELP = "/new starts a conversation, /undo removes the last turn, /history shows
 
 @dataclass
 class Session:
+    """A session sends one user's messages to an agent and prints the replies."""
+
     agent: Agent
     user: UserId
     conversation: str | None
@@ -31,7 +39,7 @@ class Session:
             ) as reply:
                 print_reply(reply)
             if ran_out_of_tokens(reply.response.raw):
-                print_note("The reply was cut off at the model's max_tokens.")
+                print_notice("The reply was cut off at the model's max_tokens.")
             request = _answers_to(reply.response.pending)
 
     def converse(self) -> None:
@@ -45,15 +53,16 @@ class Session:
             import readline  # gives `input` line editing
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
-        print_note(_HELP)
+        print_notice(_HELP)
         self.say(_answers_to(self.agent.memory.pending(self.user, self.conversation)))
         while True:
             line = ""
             try:
-                if not self._handle(line := input("> ")):
+                line = input("> ")
+                if not self._handle(line):
                     return
             except KeyboardInterrupt:
-                print_note("Stopped. That reply was not stored." if line else "")
+                print_notice("Stopped. That reply was not stored." if line else "")
             except EOFError:
                 click.echo()
                 return
@@ -61,7 +70,7 @@ class Session:
                 click.echo(error_line(error), err=True)
 
     def _handle(self, line: str) -> bool:
-        """False when the user is leaving."""
+        """Run a command or send a message. Return False when the user is leaving."""
         memory = self.agent.memory
         match line.strip():
             case "":
@@ -69,13 +78,13 @@ class Session:
             case "/exit" | "/quit":
                 return False
             case "/help":
-                print_note(_HELP)
+                print_notice(_HELP)
             case "/new":
                 self.conversation = uuid.uuid4().hex[:8]
-                print_note(f"New conversation: {self.conversation}")
+                print_notice(f"New conversation: {self.conversation}")
             case "/undo":
                 undone = memory.undo(self.user, conversation=self.conversation)
-                print_note("Removed the last turn." if undone else "Nothing to undo.")
+                print_notice("Removed the last turn." if undone else "Nothing to undo.")
             case "/history":
                 print_transcript(memory.history(self.user, conversation=self.conversation).messages)
             case command if command.startswith("/") and command[1:].isalpha():
@@ -86,10 +95,10 @@ class Session:
 
 
 def _answers_to(pending: list[PendingCall]) -> RequestLike | None:
-    """Only a person at a terminal approves. A pipe's next line is never taken for an answer."""
+    """Ask to approve each call, but only on a terminal: a piped line is not an answer."""
     shown = {c.id: printable(f"{c.name}({json.dumps(c.arguments)})") for c in pending}
     if pending and sys.stdin.isatty():
         return {"resume": {id_: click.confirm(f"Run {call}?") for id_, call in shown.items()}}
     for call in shown.values():
-        print_note(f"Waiting for approval: {call}. Open this chat on a terminal to answer.")
+        print_notice(f"Waiting for approval: {call}. Open this chat on a terminal to answer.")
     return None

@@ -21,7 +21,7 @@ _CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Without the control codes by which a model's text could drive the terminal."""
+    """Remove control codes, with which a model's text could drive the terminal."""
     return _CONTROL_CODES.sub("", text)
 
 
@@ -36,7 +36,7 @@ def print_reply(pieces: Iterable[str]) -> None:
         click.echo()
 
 
-def print_note(text: str) -> None:
+def print_notice(text: str) -> None:
     click.secho(text, dim=True, err=True)
 
 
@@ -54,10 +54,10 @@ def error_line(error: Exception) -> str:
         text = error.format_message()
     elif isinstance(error, GuardrailError) and error.reason:
         text = f"Blocked: {error.reason}"
+    elif isinstance(error, ColdAgentError):
+        text = str(error)
     else:
-        text = (
-            str(error) if isinstance(error, ColdAgentError) else f"{type(error).__name__}: {error}"
-        )
+        text = f"{type(error).__name__}: {error}"
     text = text.replace("needs a user id.", "needs a user id: pass --user.")
     if "Connection" in type(error).__name__:
         text += " Check that the model's server is running, and its base_url."
