@@ -1,1 +1,1 @@
-"""Configuration: key spelling, the accepted keys, settings and agent files."""
+"""Reads and validates configuration, from arguments, settings and agent files."""

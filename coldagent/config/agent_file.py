@@ -19,13 +19,15 @@ from coldagent.errors import ConfigError
 
 MAX_VALUES = 50_000
 MAX_DEPTH = 50
-# A half-written line would otherwise turn these off without a word.
+# A key with no value, such as `redact:`, would silently turn these features off.
 _NEVER_BLANK = {"chatmemory", "persistentstore", "persistencestore", "redact", "ttl"}
 _NEVER_BLANK |= {"approvetool", "needsapproval", "inputguardrails", "outputguardrails"}
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^{}]*))?\}")
 
 
 class AgentFileKeys(AgentKeys):
+    """An agent file holds an agent's keys, and may name models and stores."""
+
     models: dict[str, ModelKeys] = Field(default={}, repr=False)
     stores: dict[str, str] = Field(default={}, repr=False)
 
@@ -34,7 +36,10 @@ class AgentFileKeys(AgentKeys):
 def open_agent_file(
     path: Path, overrides: Mapping[str, Any]
 ) -> Iterator[tuple[AgentKeys, Context]]:
-    """A file's keys. Inside the block, modules beside it import, and errors name it."""
+    """Read a file's keys. Inside the block, modules beside it can be imported.
+
+    A `ConfigError` raised in the block gets the file's path as a prefix.
+    """
     document = read_document(path)
     document.pop("$schema", None)
     folder = path.resolve().parent
@@ -69,7 +74,7 @@ def _overridden(
 
 
 class _Expander:
-    """Fills in `${VAR}` after parsing, so that a value can never change the file's structure."""
+    """An expander fills in `${VAR}` after parsing, so a value cannot alter the structure."""
 
     def __init__(self, folder: Path) -> None:
         self._variables = {**dotenv_variables(), **dotenv_variables(folder), **os.environ}

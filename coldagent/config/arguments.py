@@ -5,6 +5,8 @@ from typing import Any, TypedDict
 
 
 class AgentArguments(TypedDict, total=False):
+    """These are the keyword arguments that `Agent` accepts."""
+
     chat_model: object
     chat_memory: Mapping[str, Any] | bool | None
     system_message: str | None

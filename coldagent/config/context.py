@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Context:
+    """A context holds the settings and folder in which names and relative paths are found."""
+
     given_settings: Settings | None = None
     folder: Path = field(default_factory=Path)
 

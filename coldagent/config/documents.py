@@ -54,6 +54,8 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
+    """This YAML loader rejects a key that is given twice."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         _without_repeats((key.value, None) for key, _ in node.value if key.id == "scalar")

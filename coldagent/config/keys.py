@@ -1,4 +1,4 @@
-"""The one normaliser: keys and enumerated values ignore case, `_` and `-`."""
+"""Parsing config sections, whose keys and enumerated values ignore case, `_` and `-`."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,7 @@ from coldagent.errors import ColdAgentError, ConfigError
 
 
 def fold(name: object) -> str:
+    """The spelling by which keys are compared: lower case, without `_` or `-`."""
     return str(name).replace("_", "").replace("-", "").lower()
 
 
@@ -35,13 +36,18 @@ def one_of(*choices: str) -> BeforeValidator:
 
 
 class _BadKeyError(ValueError):
+    """A key is unknown, or is given twice."""
+
     def __init__(self, key: object, problem: str) -> None:
         super().__init__(problem)
         self.key = str(key)[:100]
 
 
 class Keys(BaseModel):
-    """A section of configuration. Only its own keys are respelt, never names inside values."""
+    """A section of configuration accepts any spelling of its own keys.
+
+    Names inside its values, such as HTTP headers, are left as they are.
+    """
 
     model_config = ConfigDict(
         arbitrary_types_allowed=True, defer_build=True, extra="forbid", hide_input_in_errors=True
@@ -105,4 +111,6 @@ def describe(invalid: ValidationError, path: str = "") -> str:
 
 def _sentence(place: Iterable[object], problem: str) -> str:
     where = ".".join(str(part) for part in place if part != "")
-    return f"{where}: " * bool(where) + problem + "." * (not problem.endswith((".", "?")))
+    if not problem.endswith((".", "?")):
+        problem += "."
+    return f"{where}: {problem}" if where else problem

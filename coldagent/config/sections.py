@@ -31,7 +31,9 @@ _NEVER_NONE = {"persistent_store", "encryption_key", "redact", "ttl"}
 
 
 def _as_list(value: object) -> object:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _as_section(value: object) -> object:
@@ -39,7 +41,9 @@ def _as_section(value: object) -> object:
         value = {"true": True, "false": False}.get(value.lower(), value)
     if not isinstance(value, bool | Mapping | Keys | None):
         raise ValueError("expected true, false or a dict of keys")
-    return {} if value is True else None if value is False else value
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 def _as_seconds(value: Any) -> float:
@@ -69,6 +73,8 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_as
 
 
 class ModelKeys(Keys):
+    """These keys choose a chat model and set its parameters."""
+
     provider: Name = "openai"
     model_name: Name | None = None
     api_key: SecretStr | None = None
@@ -92,6 +98,8 @@ class ModelKeys(Keys):
 
 
 class RecallKeys(Keys):
+    """These keys say how turns that have left the window are found again."""
+
     scope: Annotated[str, one_of("conversation", "user")] = "conversation"
     semantic: bool = False
     embeddings: Any = None
@@ -99,11 +107,15 @@ class RecallKeys(Keys):
 
 
 class SummaryKeys(Keys):
+    """These keys say how turns that leave the window are summarized."""
+
     chat_model: Any = Field(default=None, repr=False)
     max_tokens: int | None = Field(default=None, ge=16)
 
 
 class MemoryKeys(Keys):
+    """These keys say what an agent remembers, and where it is stored."""
+
     synonyms: ClassVar[Mapping[str, str]] = {"persistence_store": "persistent_store"}
 
     type: Annotated[str, one_of(MESSAGE_WINDOW, TOKEN_WINDOW)] | None = None
@@ -148,12 +160,14 @@ class MemoryKeys(Keys):
             if (value := getattr(self, key)) is None or (key == "encryption_key" and not value):
                 raise ValueError(f"{key} is empty. Give it a value, or leave it out")
         if self.summarize and not self.evict_to:
-            # Turns then leave in batches, straight into the summary.
+            # Evict half of the window at once, so that a summary is not written on every turn.
             self.evict_to = max(2, self.limit // 2)
         return self
 
 
 class AgentKeys(Keys):
+    """These keys describe an agent."""
+
     chat_model: Any = Field(default=None, repr=False)
     chat_memory: Switch[MemoryKeys] = None
     system_message: str | None = Field(default=None, repr=False)
@@ -176,12 +190,14 @@ class AgentKeys(Keys):
 
 
 class MethodKeys(Keys):
+    """These keys name one method to expose as a tool."""
+
     method: Name
     description: str | None = None
 
 
 class ToolKeys(Keys):
-    """An entry of `tools` that is a dict: a component, or MCP servers."""
+    """These keys describe a dict in `tools`: a component, or MCP servers."""
 
     synonyms: ClassVar[Mapping[str, str]] = {"class": "cfc"}
 
@@ -206,6 +222,8 @@ class ToolKeys(Keys):
 
 
 class TransportKeys(Keys):
+    """These keys say how to start or reach one MCP server."""
+
     type: Annotated[Literal["stdio", "http", "sse"], one_of("stdio", "http", "sse")] | None = None
     command: str | None = None
     args: list[str] = Field(default=[], repr=False)
@@ -226,6 +244,8 @@ class TransportKeys(Keys):
 
 
 class MCPKeys(Keys):
+    """These keys describe MCP servers, directly or through a config file."""
+
     transport: TransportKeys | None = None
     config_file: Path | None = None
     inputs: dict[str, str] = Field(default={}, repr=False)

@@ -73,13 +73,15 @@ def dotenv_variables(folder: Path = Path()) -> dict[str, str]:
 
 
 class _DotEnvSource(EnvSettingsSource):
-    """`.env`, read as every other file is, so that it fails with the same clear errors."""
+    """This source reads `.env` with our own file reader, to give the same clear errors."""
 
     def _load_env_vars(self) -> Mapping[str, str | None]:
         return {name.lower(): value for name, value in dotenv_variables().items()}
 
 
 class _SettingsKeys(Keys):
+    """These are the keys that each source of settings may have."""
+
     model: dict[str, Any] = Field(default={})
     models: dict[str, dict[str, Any]] = Field(default={})
     stores: dict[str, Any] = Field(default={})

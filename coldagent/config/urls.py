@@ -1,4 +1,4 @@
-"""URLs in messages."""
+"""Showing a URL in an error or a log without its credentials."""
 
 
 def without_secrets(url: str) -> str:
