@@ -1,4 +1,4 @@
-"""For apps' own tests: a scripted chat model, and the suite that every store passes."""
+"""Helps apps test their own code, with a scripted chat model and a test suite for stores."""
 
 from coldagent.testing.scripted import ScriptedChatModel, tool_call
 

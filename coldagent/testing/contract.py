@@ -21,7 +21,10 @@ Call = Callable[..., Any]
 
 
 class StoreContract:
-    """Subclass it as `Test...`, with a `store` fixture that gives a `persistent_store` value."""
+    """This suite checks that a store behaves as coldagent needs.
+
+    Subclass it as `Test...`, with a `store` fixture that gives a `persistent_store` value.
+    """
 
     history_only = False
     """True for a function that returns LangChain histories: what those cannot do must raise."""
@@ -162,7 +165,7 @@ class StoreContract:
         agent = build()
         agent.chat("one", "ada")
         agent.chat("two", "ada")
-        if self._refuses(lambda: call(agent.memory, "undo", "ada")):
+        if self._is_unsupported(lambda: call(agent.memory, "undo", "ada")):
             return
         assert text_of(call(agent.memory, "undo", "ada")[0]) == "two"
         assert _sent(agent, "ada") == ["one", "You said: one"]
@@ -173,7 +176,7 @@ class StoreContract:
         agent = build(max_messages=2, summarize={"chat_model": ScriptedChatModel(["the gist"])})
         agent.chat("one", "ada")
         agent.chat("two", "ada")
-        if self._refuses(lambda: call(agent.memory, "undo", "ada")):
+        if self._is_unsupported(lambda: call(agent.memory, "undo", "ada")):
             return
         call(agent.memory, "undo", "ada")
         (kept,) = agent.memory.export("ada")["conversations"]
@@ -185,12 +188,14 @@ class StoreContract:
         agent = build()
         for name in "a", None, "b:é", "a":
             agent.chat("hello", "ada", conversation=name)
-        if not self._refuses(lambda: call(agent.memory, "conversations", "ada")):
+        if not self._is_unsupported(lambda: call(agent.memory, "conversations", "ada")):
             assert call(agent.memory, "conversations", "ada") == ["a", "b:é", None]
 
     def test_preferences_and_persona_outlast_history(self, build: Build, call: Call) -> None:
         agent = build()
-        if self._refuses(lambda: call(agent.preferences, "update", "ada", {"units": "metric"})):
+        if self._is_unsupported(
+            lambda: call(agent.preferences, "update", "ada", {"units": "metric"})
+        ):
             return
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(lambda key: agent.preferences.update("ada", {key: 1}), "abcd"))
@@ -210,8 +215,8 @@ class StoreContract:
         agent = build()
         for user, name in ("ada", None), ("ada", "work"), ("adam", None):
             agent.chat(f"I am {user}", user, conversation=name)
-        if self._refuses(lambda: call(agent.memory, "export", "ada")):
-            assert self._refuses(lambda: call(agent.memory, "forget", "ada"))
+        if self._is_unsupported(lambda: call(agent.memory, "export", "ada")):
+            assert self._is_unsupported(lambda: call(agent.memory, "forget", "ada"))
             return
         agent.preferences.update("ada", {"units": "metric"})
         exported = json.loads(json.dumps(call(agent.memory, "export", "ada")))
@@ -236,7 +241,8 @@ class StoreContract:
         assert agent.memory.conversations("ada") == ["kept"]
         assert agent.preferences.get("ada") == {"units": "metric"}
 
-    def _refuses(self, operation: Callable[[], object]) -> bool:
+    def _is_unsupported(self, operation: Callable[[], object]) -> bool:
+        """On a history-only store, check that the operation raises, and return True."""
         if self.history_only:
             with pytest.raises(StoreError, match="cannot"):
                 operation()
@@ -248,5 +254,5 @@ def _stored(agent: Agent, user: str, conversation: str | None = None) -> list[st
 
 
 def _sent(agent: Agent, *user: str) -> list[str]:
-    """What would come before the next question."""
+    """The texts that the model would be sent before the next question."""
     return [text_of(message) for message in agent.preview("next", *user).messages[:-1]]

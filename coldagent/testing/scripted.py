@@ -27,7 +27,7 @@ def tool_call(name: str, /, **arguments: Any) -> ToolCall:
 
 
 class ScriptedChatModel(BaseChatModel):
-    """Gives each of `replies` in turn, and fails if asked for more.
+    """This chat model gives each of `replies` in turn, and fails if asked for more.
 
     A reply is text, an `AIMessage`, tool calls, an exception to raise, or a function from the
     prompt to one of those. A single function answers every call; with nothing, the model echoes.
@@ -46,9 +46,12 @@ class ScriptedChatModel(BaseChatModel):
         self, replies: Sequence[Reply | Responder] | Responder | None = None, **fields: Any
     ) -> None:
         super().__init__(**fields)
-        self._replies = (
-            _echo if replies is None else [replies] if isinstance(replies, str) else replies
-        )
+        if replies is None:
+            self._replies = _echo
+        elif isinstance(replies, str):
+            self._replies = [replies]
+        else:
+            self._replies = replies
 
     @property
     def _llm_type(self) -> str:
