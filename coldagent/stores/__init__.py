@@ -1,1 +1,1 @@
-"""Where records are kept: the contract, the record format, and one module per back end."""
+"""Keeps conversations' records in process memory, Redis, Memcached, SQL or an app's store."""

@@ -2,7 +2,7 @@
 
     {"v":1,"turn":"<id>","type":"human","data":{...}}     the message that opens a turn
     {"v":1,"step":"<id>","type":"ai","data":{...}}        any later message of it
-    {"v":1,"note":"<id>",...}                             a conversation's note, or a profile
+    {"v":1,"note":"<id>",...}                             a conversation's header, or a profile
     {"v":1,"turn":"<id>","sealed":"<base64>"}             any of these, encrypted
 
 `type` and `data` are LangChain's own message JSON, and its reader ignores the other keys.
@@ -27,7 +27,7 @@ from coldagent.stores.contract import mark_of
 
 FORMAT = 1
 _KEY_BYTES, _NONCE_BYTES = 32, 12
-_HEAD = {"v", "turn", "step", "note"}
+_PREFIX_KEYS = {"v", "turn", "step", "note"}
 _SET_THE_KEY = "Add the key that it was written with to encryption_key"
 
 
@@ -42,7 +42,7 @@ def unreadable(
 
 
 class Codec:
-    """Turns dicts into records and back, with AES-256-GCM if it is given keys."""
+    """A codec turns dicts into records and back, encrypting with AES-256-GCM if it has keys."""
 
     def __init__(self, keys: Sequence[SecretStr] = ()) -> None:
         secrets = [_key_bytes(key) for key in keys]
@@ -54,6 +54,7 @@ class Codec:
             self._ciphers = [aead.AESGCM(secret) for secret in secrets]
 
     def trusting(self, plain: bool) -> "Codec":
+        """A copy that, if `plain`, reads unencrypted records even though it has keys."""
         other = copy.copy(self)
         other._trusts_plain = plain
         return other
@@ -62,16 +63,15 @@ class Codec:
         self, kind: Literal["turn", "step", "note"], id_: str, body: dict[str, Any], place: str
     ) -> bytes:
         """`place` is authenticated: a sealed record moved anywhere else does not open."""
-        head = f'{{"v":{FORMAT},"{kind}":"{id_}"'.encode()
-        body = (
-            {key: value for key, value in body.items() if key not in _HEAD} if "v" in body else body
-        )
+        prefix = f'{{"v":{FORMAT},"{kind}":"{id_}"'.encode()
+        if "v" in body:  # a decoded record still has its old version and id
+            body = {key: value for key, value in body.items() if key not in _PREFIX_KEYS}
         plain = to_json(repaired(body), bytes_mode="base64", serialize_unknown=True)
         if not self._ciphers:
-            return b"%b,%b" % (head, plain[1:])
+            return b"%b,%b" % (prefix, plain[1:])
         nonce = os.urandom(_NONCE_BYTES)
-        sealed = nonce + self._ciphers[0].encrypt(nonce, plain, mark_of(head) + place.encode())
-        return b'%b,"sealed":"%b"}' % (head, base64.b64encode(sealed))
+        sealed = nonce + self._ciphers[0].encrypt(nonce, plain, mark_of(prefix) + place.encode())
+        return b'%b,"sealed":"%b"}' % (prefix, base64.b64encode(sealed))
 
     def decode(self, record: bytes, place: str) -> dict[str, Any]:
         try:

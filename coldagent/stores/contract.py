@@ -1,5 +1,9 @@
 """What every store does: it keeps a log of opaque records and one note for each conversation,
-and a profile for each user. What to keep, and what to send, is decided above it.
+and a profile for each user. The layers above decide what to keep and what to send.
+
+A note is the record that holds a conversation's header. A mark is a record's first bytes, which
+identify it. A marker is a random token that `clear` or `forget` leaves, so that a turn that was
+running at the time can tell that it must not be stored.
 """
 
 import hashlib
@@ -30,7 +34,7 @@ def unescape(name: str) -> str | None:
 
 
 class Address(NamedTuple):
-    """Where a conversation lives. Every part is escaped, so none holds `:`, `{` or `}`."""
+    """An address names a conversation, in parts escaped to hold no `:`, `{` or `}`."""
 
     agent: str
     user: str
@@ -68,14 +72,18 @@ class Address(NamedTuple):
 
     @property
     def markers(self) -> list[str]:
-        """Where an erasure leaves a random token, by which a running turn learns of it."""
-        return [self.cleared, self.forgotten, *([self.key("forgotten")] if self.member else ())]
+        """The keys of the erasure markers that apply to this conversation."""
+        keys = [self.cleared, self.forgotten]
+        if self.member:
+            keys.append(self.key("forgotten"))
+        return keys
 
     @classmethod
     def of_key(cls, key: str) -> Self:
-        """Whose a key is."""
+        """The address of the user who owns this key."""
         owner, _, rest = key.removeprefix("{").partition("}:")
-        (agent, _, user), (kind, _, name) = owner.partition(":"), rest.partition(":")
+        agent, _, user = owner.partition(":")
+        kind, _, name = rest.partition(":")
         return cls(agent, user, member=name if kind == "profile" else "")
 
     def at(self, conversation: str) -> Self:
@@ -93,7 +101,10 @@ def opens_turn(record: bytes) -> bool:
 
 
 class Cursor(NamedTuple):
-    """A conversation at one moment. Positions count records from the first ever written."""
+    """A cursor identifies a conversation's state at one moment.
+
+    Positions count records from the first ever written.
+    """
 
     end: int
     newest: bytes
@@ -104,11 +115,11 @@ class Cursor(NamedTuple):
     @property
     def stamp(self) -> bytes:
         """Differs after any change to the conversation, and is empty if it has no record."""
-        return self.newest and self.newest + self.note
+        return self.newest + self.note if self.newest else b""
 
     @property
     def is_unique(self) -> bool:
-        """The records that LangChain's own class writes all begin alike."""
+        """Whether the newest mark has an id. LangChain's own class writes records without."""
         return self.newest.startswith(b'{"v":')
 
     def was_erased_since(self, earlier: "Cursor") -> bool:
@@ -117,6 +128,8 @@ class Cursor(NamedTuple):
 
 
 class Page(NamedTuple):
+    """A page is the result of one read: consecutive records, the note, profile and markers."""
+
     first: int
     """The position of the oldest record that the store still has."""
     start: int
@@ -144,16 +157,19 @@ def span(
 
 
 class Write(NamedTuple):
-    """One atomic change. It is refused if more than other writers' appends came after `seen`."""
+    """A write is one atomic change to a conversation.
+
+    The store rejects it if anything but appends has happened since `seen`.
+    """
 
     seen: Cursor
     records: Sequence[bytes]
     note: bytes | None = None
     """None leaves the note. A conversation with an empty note and no record is removed."""
     keep_from: int = 0
-    """Older records go, up to the next one that opens a turn."""
+    """Remove the records before the first turn that starts at or after this position."""
     at: int | None = None
-    """Put the records here, in place of all later ones. Then even an append refuses it."""
+    """Put the records here, in place of all later ones. An append since `seen` rejects it."""
     ttl: float | None = None
     """None leaves the expiry; infinity removes it."""
     own: bytes = b""
@@ -169,18 +185,26 @@ class Write(NamedTuple):
         return self.seen.end if self.at is None else self.at
 
     def is_in(self, page: Page) -> bool:
+        """Whether this write has already been applied."""
         return self.own in map(mark_of, page.records)
 
     def fits(self, page: Page) -> bool:
-        return self.seen == (page._replace(records=[]) if self.at is None else page).cursor
+        """Whether the conversation has changed only in ways that this write allows."""
+        if self.at is None:  # an append may follow other writers' appends
+            page = page._replace(records=[])
+        return self.seen == page.cursor
 
     def first_kept(self, first: int, end: int, record_at: Callable[[int], bytes]) -> int:
+        """The position of the oldest record that is left after trimming."""
         candidates = range(self.keep_from, end) if self.keep_from > first else ()
         return next((at for at in candidates if opens_turn(record_at(at))), first)
 
 
 class Store(ABC):
-    """Each operation is atomic and safe to repeat, and fails only with a `StoreError`."""
+    """A store keeps conversations and profiles.
+
+    Each operation is atomic and safe to repeat, and fails only with a `StoreError`.
+    """
 
     label: str
     """Names the store in errors and displays, without its password."""
@@ -195,7 +219,10 @@ class Store(ABC):
 
     @abstractmethod
     def write(self, address: Address, write: Write) -> Flow[bool]:
-        """False if it is refused. One with `own` makes this the user's latest conversation."""
+        """Apply a write, or return False to reject it.
+
+        A write with `own` set makes this the user's latest conversation.
+        """
 
     @abstractmethod
     def conversations(self, address: Address, limit: int = EVERYTHING) -> Flow[list[str]]:

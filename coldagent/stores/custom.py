@@ -22,7 +22,7 @@ _OPAQUE_ROLE = "coldagent"
 
 
 class _Shared:
-    """What the agents that are given the same function have in common within a process."""
+    """This state is shared by all agents in a process that are given the same function."""
 
     def __init__(self) -> None:
         self.markers = Markers()
@@ -35,7 +35,7 @@ _guard = Guard()
 
 
 class CustomStore(Store):
-    """A store on the chat message histories that an app's function returns."""
+    """This store uses the chat message histories that an app's function returns."""
 
     label = "the custom store"
     can_trim = False
@@ -101,7 +101,7 @@ class CustomStore(Store):
         try:
             return list((yield from self._use(session, *forms)))
         except StoreError as error:
-            # This is how LangChain's SQL histories refuse a sync call on an async connection.
+            # This is how LangChain's SQL histories reject a sync call on an async connection.
             if self._async_only or not isinstance(error.__cause__, ValueError):
                 raise
         messages = yield from self._use(session, *forms, async_only=True)
@@ -154,11 +154,13 @@ def _note_id(address: Address) -> str:
 
 
 def _to_message(record: bytes) -> BaseMessage:
-    header = json.loads(record)
-    if "data" not in header:
+    own_fields = json.loads(record)
+    if "data" not in own_fields:
         return ChatMessage(content=record.decode(), role=_OPAQUE_ROLE)
-    (message,) = messages_from_dict([{"type": header.pop("type"), "data": header.pop("data")}])
-    message.response_metadata["coldagent"] = header
+    (message,) = messages_from_dict(
+        [{"type": own_fields.pop("type"), "data": own_fields.pop("data")}]
+    )
+    message.response_metadata["coldagent"] = own_fields
     return message
 
 
@@ -166,7 +168,7 @@ def _to_record(message: BaseMessage) -> bytes:
     if isinstance(message, ChatMessage) and message.role == _OPAQUE_ROLE:
         return str(message.content).encode()
     data = message.model_dump()
-    header = data["response_metadata"].pop("coldagent", {})
+    own_fields = data["response_metadata"].pop("coldagent", {})
     return json.dumps(
-        {**header, "type": message.type, "data": data}, separators=(",", ":"), default=str
+        {**own_fields, "type": message.type, "data": data}, separators=(",", ":"), default=str
     ).encode()

@@ -24,6 +24,8 @@ logger = logging.getLogger("coldagent")
 
 
 class Markers:
+    """This table holds erasure markers in process memory until they expire."""
+
     def __init__(self) -> None:
         self._guard = Guard()
         self._tokens: OrderedDict[str, tuple[float, bytes]] = OrderedDict()  # oldest first
@@ -43,7 +45,9 @@ class Markers:
             self._tokens.popitem(last=False)
 
 
-class _Head(NamedTuple):
+class _LogInfo(NamedTuple):
+    """This tuple holds all that is known of a conversation apart from its records."""
+
     address: Address
     first: int = 0
     end: int = 0
@@ -53,12 +57,17 @@ class _Head(NamedTuple):
 
 
 _Log = dict[Any, Any]
-"""Records by position, and their `_Head`. One `update` changes both, so Ctrl-C cannot part them."""
+"""Records by position, and a `_LogInfo` under that class as its key.
+
+One `dict.update` changes both, so Ctrl-C cannot leave them inconsistent.
+"""
 
 
 def _locked(
     operation: Callable[Concatenate["InProcessStore", P], T],
 ) -> Callable[Concatenate["InProcessStore", P], Flow[T]]:
+    """Turn a plain method into a flow that runs under the store's guard."""
+
     @wraps(operation)
     def flow(store: "InProcessStore", /, *args: P.args, **kwargs: P.kwargs) -> Flow[T]:
         yield from ()
@@ -68,13 +77,17 @@ def _locked(
 
 
 class InProcessStore(Store):
+    """This store keeps records in memory, and drops the least recently used when full."""
+
     label = "process memory"
 
     def __init__(
         self, max_conversations: int = MAX_CONVERSATIONS, max_bytes: int = MAX_BYTES
     ) -> None:
         self.guard = Guard()
-        self._max_conversations, self._max_bytes, self._bytes = max_conversations, max_bytes, 0
+        self._max_conversations = max_conversations
+        self._max_bytes = max_bytes
+        self._bytes = 0
         self._logs: OrderedDict[str, _Log] = OrderedDict()  # least recently used first
         self._indexes: dict[str, OrderedDict[str, None]] = {}  # least recently written first
         self._profiles: dict[str, bytes] = {}
@@ -87,7 +100,8 @@ class InProcessStore(Store):
     @_locked
     def write(self, address: Address, write: Write) -> bool:
         log = self._log(address)
-        page, old = self._page(address, log, EVERYTHING, write.since), log[_Head]
+        page = self._page(address, log, EVERYTHING, write.since)
+        old = log[_LogInfo]
         if write.is_in(page) or not write.fits(page):
             return write.is_in(page)
         at = old.end if write.at is None else write.at
@@ -107,12 +121,14 @@ class InProcessStore(Store):
                 "would be larger. Set persistent_store, or keep less."
             )
         expires = old.expires if write.ttl is None else time.monotonic() + write.ttl
-        # The index comes first: it may name a conversation that is not there, never the reverse.
+        # Update the index first: `forget` would miss a conversation that it does not list.
         index = self._indexes.setdefault(address.directory, OrderedDict())
         index[address.conversation] = None
         if write.own:
             index.move_to_end(address.conversation)
-        log.update({**new, _Head: _Head(address, first, end, note, expires, old.size + grown)})
+        log.update(
+            {**new, _LogInfo: _LogInfo(address, first, end, note, expires, old.size + grown)}
+        )
         self._logs[address.chat] = log
         self._bytes += grown
         for position in gone:
@@ -127,7 +143,7 @@ class InProcessStore(Store):
         names = reversed(self._indexes.get(address.directory, {}))
         found = ((name, logs.get(address.at(name).chat)) for name in names)
         return list(
-            islice((name for name, log in found if log and log[_Head].expires > now), limit)
+            islice((name for name, log in found if log and log[_LogInfo].expires > now), limit)
         )
 
     @_locked
@@ -148,39 +164,40 @@ class InProcessStore(Store):
     def forget(self, address: Address) -> None:
         self._markers.set(address.forgotten)
         self._profiles.pop(address.profile, None)
-        for name in [] if address.member else list(self._indexes.get(address.directory, ())):
-            self._remove(address.at(name))
+        if not address.member:
+            for name in list(self._indexes.get(address.directory, ())):
+                self._remove(address.at(name))
 
     def users(self, agent: str) -> Emitting[Address, None]:
-        logs = self.guard.run(lambda: [log[_Head] for log in self._logs.values()])
+        logs = self.guard.run(lambda: [log[_LogInfo] for log in self._logs.values()])
         now = time.monotonic()
-        owners = [Address(*head.address[:2]) for head in logs if head.expires > now]
+        owners = [Address(*info.address[:2]) for info in logs if info.expires > now]
         owners += map(Address.of_key, list(self._profiles))
         yield from (owner for owner in owners if owner.agent == agent)
 
     def _page(
         self, address: Address, log: _Log, limit: int, since: int, before: int = EVERYTHING
     ) -> Page:
-        head = log[_Head]
-        part = span(head.first, head.end, limit, since, before, log.__getitem__)
+        info = log[_LogInfo]
+        part = span(info.first, info.end, limit, since, before, log.__getitem__)
         profile = self._profiles.get(address.profile, b"")
-        return Page(*part, head.note, profile, self._markers.of(address))
+        return Page(*part, info.note, profile, self._markers.of(address))
 
     def _log(self, address: Address) -> _Log:
         if log := self._live(address):
             self._logs.move_to_end(address.chat)
-        return log or {_Head: _Head(address)}
+        return log or {_LogInfo: _LogInfo(address)}
 
     def _live(self, address: Address) -> _Log | None:
         log = self._logs.get(address.chat)
-        if log and log[_Head].expires <= time.monotonic():
+        if log and log[_LogInfo].expires <= time.monotonic():
             self._remove(address)
             return None
         return log
 
     def _remove(self, address: Address) -> None:
         if log := self._logs.pop(address.chat, None):
-            self._bytes -= log[_Head].size
+            self._bytes -= log[_LogInfo].size
         index = self._indexes.get(address.directory, OrderedDict())
         index.pop(address.conversation, None)
         if not index:
@@ -188,7 +205,8 @@ class InProcessStore(Store):
 
     def _make_room(self) -> None:
         while len(self._logs) > 1:
-            if not self._live(oldest := next(iter(self._logs.values()))[_Head].address):
+            oldest = next(iter(self._logs.values()))[_LogInfo].address
+            if not self._live(oldest):
                 continue
             if len(self._logs) <= self._max_conversations and self._bytes <= self._max_bytes:
                 return
@@ -196,5 +214,6 @@ class InProcessStore(Store):
             logger.warning(
                 "Process memory holds its limit of %d conversations or %d bytes, so the least "
                 "recently used one was dropped. Set persistent_store to keep them all.",
-                *(self._max_conversations, self._max_bytes),
+                self._max_conversations,
+                self._max_bytes,
             )

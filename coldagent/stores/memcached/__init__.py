@@ -1,1 +1,1 @@
-"""The Memcached store."""
+"""Keeps records in Memcached."""

@@ -18,13 +18,15 @@ _PAGES_AT_ONCE = 256
 
 
 class MissingPageError(Exception):
-    """It was evicted, or another writer has replaced it."""
+    """A page was evicted, or another writer has replaced it."""
 
     def __init__(self, end: int) -> None:
         self.end = end
 
 
 class Chat:
+    """A chat is one conversation as read from its item, with pages loaded on demand."""
+
     def __init__(
         self, items: Items, item: Item, generation: str, loaded: dict[Blob, list[bytes]]
     ) -> None:
@@ -53,10 +55,13 @@ class Chat:
         def record_at(at: int) -> bytes:
             return write.records[at - cut] if at >= cut else write.edits.get(at) or self._at(0, at)
 
-        end, note = cut + len(write.records), self.note if write.note is None else write.note
+        end = cut + len(write.records)
+        note = self.note if write.note is None else write.note
         first = write.first_kept(self.first, end, record_at)
         edited = {bisect_right(self._starts, at) - 1 for at in write.edits}
-        return self._store(note, range(first, end), record_at, cut, edited, expires)
+        return self._store(
+            note, range(first, end), record_at, cut=cut, edited=edited, expires=expires
+        )
 
     def drop_before(self, position: int, expires: int) -> bool:
         """Keep the whole turns from there on, so that the log has no gap."""
@@ -68,9 +73,12 @@ class Chat:
                 first += 1
             except MissingPageError as missing:
                 first = missing.end
-        return self._store(self.note, range(first, self.end), record_at, self.end, (), expires)
+        return self._store(
+            self.note, range(first, self.end), record_at, cut=self.end, edited=(), expires=expires
+        )
 
     def _at(self, ahead_to: int, position: int) -> bytes:
+        """The record at `position`. Pages up to `ahead_to` are fetched along with its own."""
         if position >= self._starts[-1]:
             return self._newest[position - self._starts[-1]]
         at = bisect_right(self._starts, position) - 1
@@ -97,7 +105,7 @@ class Chat:
         size = _PAGE_BYTES * (1 + len(self._pages) // 512)  # so that the list of them stays short
 
         def pack(start: int, stop: int, room: int) -> list[bytes]:
-            """Gives the last records, if they fit in `room`."""
+            """Pack records into new pages. Return the last group instead if it fits `room`."""
             groups, used = [list[bytes]()], 0
             for record in map(record_at, range(start, stop)):
                 if used + len(record) > size:

@@ -21,7 +21,8 @@ from coldagent.stores.contract import MARKER_SECONDS, RETRY_SECONDS
 PART_BYTES = 400_000
 _LONGEST_RELATIVE_EXPIRY = 30 * 86400  # Memcached reads anything above as a Unix time
 _EXPIRE_NOW = -1
-# No JSON holds these bytes. With its lines joined, 0.1.0 refuses an item that it would misread.
+# JSON never holds these bytes. An item with blobs has `_LINE` in place of newlines, so that
+# version 0.1.0, which knows nothing of blobs, reports it as damaged and does not misread it.
 _HEADED, _LINE = b"\0", b"\1"
 
 
@@ -41,6 +42,8 @@ def attempts() -> Iterator[None]:
 
 
 class Blob(NamedTuple):
+    """A blob names immutable data that is stored in parts, outside its item."""
+
     id: str
     parts: int
     lines: int
@@ -51,6 +54,8 @@ class Blob(NamedTuple):
 
 
 class Item(NamedTuple):
+    """An item is one Memcached value, with its version and the blobs that it names."""
+
     name: str
     value: bytes = b""
     flags: int = 0
@@ -73,23 +78,25 @@ class Item(NamedTuple):
 
 
 class Items:
+    """This class reads, swaps and erases items, together with their blobs."""
+
     def __init__(self, client: Any) -> None:
         self.client = client
 
     def get(self, *names: str) -> list[Item]:
-        """Read in this order. One whose body was evicted is empty."""
+        """Read the items in the order given. An item whose body was evicted is empty."""
         for _ in attempts():
-            items = self._heads(names)
+            items = self._get_without_blobs(names)
             large = [item for item in items if item.body and not item.value]
             bodies = {item.name: self.load(item.name, item.body)[0] for item in large}
             lost = [item for item in large if not bodies[item.name]]
             # If its item has changed, a body was not evicted, but replaced.
-            if not lost or self._heads([item.name for item in lost]) == lost:
+            if not lost or self._get_without_blobs([item.name for item in lost]) == lost:
                 break
         return [item._replace(value=bodies.get(item.name, item.value)) for item in items]
 
     def load(self, name: str, blobs: Sequence[Blob]) -> list[bytes]:
-        """Each one's data, which is empty unless all of it is there."""
+        """The data of each blob, which is empty if any part of it is missing."""
         found = self.client.get_many(_part_keys(name, blobs))
         each = ([found.get(key) for key in _part_keys(name, [blob])] for blob in blobs)
         return [b"".join(part[0] for part in parts) if all(parts) else b"" for parts in each]
@@ -106,7 +113,7 @@ class Items:
             announced = old._replace(loose=[*old.loose, *added])
             if not self._put(announced, expires):
                 return False
-            (now,) = self._heads([name])
+            (now,) = self._get_without_blobs([name])
             if now.stored() != announced.stored():
                 return False
             new = new._replace(version=now.version)
@@ -126,10 +133,10 @@ class Items:
         return is_done
 
     def erase(self, name: str) -> None:
-        """Emptied, not deleted, so that a write under way cannot add the item again."""
+        """Empty the item. If it were deleted, a write under way could add it again."""
         for _ in attempts():
             try:
-                (old,) = self._heads([name])
+                (old,) = self._get_without_blobs([name])
             except StoreError:
                 self.mark(name, b"")
                 return
@@ -141,7 +148,8 @@ class Items:
     def mark(self, name: str, token: bytes) -> None:
         self.client.set(_key(name), token, MARKER_SECONDS)
 
-    def _heads(self, names: Sequence[str]) -> list[Item]:
+    def _get_without_blobs(self, names: Sequence[str]) -> list[Item]:
+        """Read the items without loading their blobs."""
         keys = [_key(name) for name in names]
         found = self.client.gets_many(keys)
         if any(version == b"0" for _, version in found.values()):
@@ -172,7 +180,16 @@ def _parsed(name: str, content: tuple[bytes, int], version: bytes) -> Item:
         pages, body, loose = ([Blob(*blob) for blob in each] for each in lists)
     except (TypeError, ValueError):
         raise unreadable() from None
-    return Item(name, value.replace(_LINE, b"\n"), flags, version, pages, body, loose, until)
+    return Item(
+        name,
+        value.replace(_LINE, b"\n"),
+        flags=flags,
+        version=version,
+        pages=pages,
+        body=body,
+        loose=loose,
+        until=until,
+    )
 
 
 def _key(name: str) -> str:
@@ -194,6 +211,8 @@ def _expiry(at: int) -> int:
 
 
 def _blob_expiry(present: int, expires: int) -> int:
-    """A little after their item's, so that few writes have to renew them all."""
-    latest = expires and expires + 2 + max(0, ceil((expires - time.time()) / 10))
+    """When blobs expire: a little after their item, so that few writes must renew them."""
+    latest = 0  # never
+    if expires:
+        latest = expires + 2 + max(0, ceil((expires - time.time()) / 10))
     return present if expires < present <= latest + 1 else latest

@@ -32,6 +32,8 @@ logger = logging.getLogger("coldagent")
 
 
 class _Index(NamedTuple):
+    """An index lists one user's conversations."""
+
     generation: str
     expiries: dict[str, int]
     """Each conversation's Unix expiry time or 0, least recently written first."""
@@ -44,6 +46,8 @@ class _Index(NamedTuple):
 def _remote(
     operation: Callable[Concatenate["MemcachedStore", P], T],
 ) -> Callable[Concatenate["MemcachedStore", P], Flow[T]]:
+    """Turn a blocking method into a flow, with retries and `StoreError` for failures."""
+
     @wraps(operation)
     def flow(store: "MemcachedStore", /, *args: P.args, **kwargs: P.kwargs) -> Flow[T]:
         return threaded(store.attempt, partial(operation, store, *args, **kwargs))
@@ -52,6 +56,8 @@ def _remote(
 
 
 class MemcachedStore(Store):
+    """This store keeps each conversation in an item on one Memcached server."""
+
     def __init__(self, url: str) -> None:
         self.label = without_secrets(url)
         self._library = require("pymemcache", "memcached")
@@ -69,7 +75,7 @@ class MemcachedStore(Store):
                 timeout=TIMEOUT_SECONDS,
                 no_delay=True,
                 deserializer=lambda key, value, flags: (value, flags),
-                default_noreply=False,  # or a refused write would pass in silence
+                default_noreply=False,  # or a rejected write would go unnoticed
             )
         )
         # Threads queue for a busy item, so that only processes have to race for it.
@@ -92,7 +98,7 @@ class MemcachedStore(Store):
                 part = chat.span(limit, since, before)
                 break
             except MissingPageError as missing:
-                self._mend(address, index, chat, missing)
+                self._drop_evicted_turns(address, index, chat, missing)
         return Page(*part, chat.note, profile.value, tuple(marker.value for marker in markers))
 
     @_remote
@@ -111,7 +117,7 @@ class MemcachedStore(Store):
                     page = Page(*part, chat.note, b"", tuple(marker.value for marker in markers))
                     if write.is_in(page) or not write.fits(page) or write.since < chat.first:
                         return write.is_in(page)
-                    # The index comes first: it may name a chat that is absent, never the reverse.
+                    # Update the index first: `forget` would miss a chat that it does not list.
                     listed = listing.value if is_listed else self._listed(address, index, write)
                     if listed != listing.value:
                         changed = listing._replace(value=listed)
@@ -119,7 +125,7 @@ class MemcachedStore(Store):
                     elif chat.write(write, index.expiries.get(address.conversation, 0)):
                         break
                 except MissingPageError as missing:
-                    self._mend(address, index, chat, missing)
+                    self._drop_evicted_turns(address, index, chat, missing)
         return True
 
     @_remote
@@ -174,7 +180,9 @@ class MemcachedStore(Store):
                 "running, and that its item size (-I) is at least the default, 1 MB."
             ) from error
 
-    def _mend(self, address: Address, index: _Index, chat: Chat, missing: MissingPageError) -> None:
+    def _drop_evicted_turns(
+        self, address: Address, index: _Index, chat: Chat, missing: MissingPageError
+    ) -> None:
         # If another writer has only replaced the page, the swap fails.
         if chat.drop_before(missing.end, index.expiries.get(address.conversation, 0)):
             logger.warning("%s evicted part of a conversation. Its later turns remain.", self.label)
@@ -183,7 +191,7 @@ class MemcachedStore(Store):
         """Enter the write in `index`, and give that as an item's value."""
         expiries, name = index.expiries, address.conversation
         if name not in expiries and expiries and len(expiries) % _PRUNE_EVERY == 0:
-            # Cleared and evicted ones go. The newest may only be waiting for their write.
+            # Unlist cleared and evicted chats. Skip the newest, which may not be written yet.
             older = list(expiries)[: -_PRUNE_EVERY // 2]
             for gone in set(older) - set(self._stored(address, index, older)):
                 del expiries[gone]

@@ -1,1 +1,1 @@
-"""The Redis store."""
+"""Keeps records in Redis or Valkey."""

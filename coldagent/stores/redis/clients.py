@@ -41,13 +41,15 @@ _OPTIONS = {
 
 
 class ClusterLayout(NamedTuple):
-    """A Cluster's masters, and the slots of each. Any other server is the one node None."""
+    """A layout lists a Cluster's masters and their slots; outside Cluster, the node is None."""
 
     nodes: tuple[str | None, ...] = (None,)
     slots: object = None
 
 
 class Clients(ABC):
+    """This base class sends commands to Redis, sync or async, and retries them."""
+
     label: str
 
     @abstractmethod
@@ -105,14 +107,15 @@ class Clients(ABC):
             except redis.exceptions.NoScriptError:
                 raise
             except AttributeError as error:
-                # How redis-py fails when it is sent to a new node, until that has its first slot.
+                # redis-py raises this when redirected to a new node that has no slot yet.
                 if error.obj is not None or not (yield from self._do(_nodes_manager)):
                     raise
             except _FAILURES as error:
                 # The cause is left out: redis-py's errors can quote a command, and so a message.
                 problem = str(error).partition(" script:")[0].partition(", with args")[0][:200]
                 is_replica = isinstance(error, redis.ReadOnlyError) or "-READONLY" in problem
-                if is_replica and (reconnects := reconnects + 1) <= RETRIES:
+                if is_replica and reconnects < RETRIES:
+                    reconnects += 1
                     continue  # after a failover, the host name leads to the new master
                 if problem != "TTL exhausted.":  # redis-py waits under a second for a slot
                     raise StoreError(
@@ -152,7 +155,10 @@ async def _result(value: Any) -> Any:
 
 
 class _Queue:
-    """An event loop's client. A command may wait for its turn as long as the server answers."""
+    """This queue limits the commands in flight on one event loop's client.
+
+    A command may wait in it for as long as the server keeps answering others.
+    """
 
     def __init__(self, client: Any, seconds: float) -> None:
         self.client, self._seconds = client, seconds
@@ -191,7 +197,7 @@ class _Queue:
 
 
 class AppClient(Clients):
-    """A client that the app made, and whose timeouts, retries and closing stay the app's."""
+    """This class wraps an app's own client, whose timeouts and closing are left to the app."""
 
     def __init__(self, client: Any) -> None:
         self.label = f"the {type(client).__name__} client"
@@ -213,6 +219,8 @@ class AppClient(Clients):
 
 
 class UrlClients(Clients):
+    """This class makes clients from a URL: one per process, and one per event loop."""
+
     def __init__(self, url: str) -> None:
         self.label = without_secrets(url)
         try:

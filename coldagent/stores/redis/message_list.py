@@ -1,4 +1,4 @@
-"""One conversation's list in Redis. The one importer of langchain-community."""
+"""One conversation's list in Redis. Only this module imports langchain-community."""
 
 import time
 from math import ceil, inf
@@ -27,19 +27,20 @@ def indexes_of(address: Address) -> list[str]:
 def fence_of(address: Address) -> str:
     """A key that never exists, so Cluster holds a script back while its slot is being moved.
 
-    It would run one whose keys all exist, and abort it halfway at a key that it had just emptied.
+    If all of a script's keys exist, Cluster runs it during the move, and then aborts it halfway
+    when it touches a key that it has just emptied.
     """
     return address.key("fence")
 
 
 class RedisList(RedisChatMessageHistory):
-    """The stock class's list, read from a cursor and written in one atomic step.
+    """This LangChain Redis history can also read from a position and write atomically.
 
-    The stock class, given this `session_id` and `key_prefix`, reads the same messages.
+    LangChain's own class, given this `session_id` and `key_prefix`, reads the same messages.
     """
 
     def __init__(self, clients: Clients, address: Address) -> None:
-        # Not the stock constructor, which opens a connection each time.
+        # The parent's constructor is skipped, because it opens a connection each time.
         self._clients, self._address = clients, address
         self.session_id, self.key_prefix, self.ttl = address.chat, KEY_PREFIX, None
 
@@ -60,10 +61,12 @@ class RedisList(RedisChatMessageHistory):
         return Page(first, start, anchor, records[::-1], note, profile, tuple(markers.split(b" ")))
 
     def write(self, write: Write) -> Flow[list[bytes] | None]:
-        """None if it is refused; otherwise other conversations that may have expired."""
+        """None if it is rejected; otherwise other conversations that may have expired."""
         address, seen = self._address, write.seen
-        ttl = "" if write.ttl is None else -1 if write.ttl == inf else ceil(write.ttl * 1000)
-        # One argument, since each costs the client time.
+        ttl: int | str = ""  # leaves the expiry as it is
+        if write.ttl is not None:
+            ttl = -1 if write.ttl == inf else ceil(write.ttl * 1000)
+        # The numbers are joined into one argument, because redis-py is slow to encode many.
         numbers = f"{seen.end} {'' if write.at is None else write.at} {write.keep_from} {ttl}"
         edits = [part for edit in write.edits.items() for part in edit]
         numbers += f" {time.time_ns() // 1_000_000} {len(edits)}"

@@ -13,6 +13,8 @@ from coldagent.stores.contract import MARK_BYTES, MARKER_SECONDS
 
 
 class Script(NamedTuple):
+    """A script is Lua source, with the SHA-1 by which Redis caches it."""
+
     source: str
     sha: bytes
 
@@ -51,9 +53,9 @@ return {first, start, mark_at(start - 1), records(start, before),
 """
 )
 
-# `Write.is_in`, `fits` and `first_kept`. Every read that can fail comes before the first write,
-# and that write is one that a full Redis refuses. Gives 0 if refused, and otherwise those of the
-# user's other conversations that are due to have expired.
+# Applies a `Write`, with the checks of `Write.is_in`, `fits` and `first_kept`. Every read that can
+# fail comes before the first write, and that write is one that a full Redis rejects. Returns 0 if
+# the `Write` is rejected, and otherwise the user's other conversations that are due to expire.
 WRITE = _script(
     "local own_keys = 2"
     + _LOG

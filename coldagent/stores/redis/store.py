@@ -20,6 +20,8 @@ _HOLDS_DATA = re.compile(rb"[^}]*}:(chat|summary|profile):")
 
 
 class RedisStore(Store):
+    """This store keeps each conversation in a Redis list, and changes it with Lua scripts."""
+
     is_redis = True
 
     def __init__(self, clients: Clients) -> None:
@@ -41,7 +43,8 @@ class RedisStore(Store):
         asked = limit
         while True:
             names = yield from self._names(address, asked)
-            if len(live := (yield from self._live(address, names))) >= limit or len(names) < asked:
+            live = yield from self._live(address, names)
+            if len(live) >= limit or len(names) < asked:
                 return live[:limit]
             asked = min(4 * asked, EVERYTHING)
 
@@ -64,7 +67,9 @@ class RedisStore(Store):
     def forget(self, address: Address) -> Flow[None]:
         # The marker comes first, so that no running turn adds a name after they are listed.
         yield from self._erase(address, [], address.profile, address.forgotten)
-        for names in _batches([] if address.member else (yield from self._names(address))):
+        if address.member:
+            return  # shared conversations stay
+        for names in _batches((yield from self._names(address))):
             yield from self._erase(address, names, address.forgotten)
 
     def users(self, agent: str) -> Emitting[Address, None]:
@@ -96,7 +101,7 @@ class RedisStore(Store):
         return list(dict.fromkeys([*(name.decode() for name in listed), ""]))[:limit]
 
     def _live(self, address: Address, names: list[str]) -> Flow[list[str]]:
-        """Those that exist. The others leave the index."""
+        """Return the conversations that exist, and remove the others from the index."""
         live: list[bytes] = []
         for batch in _batches(names):
             live += yield from self.clients.run(scripts.LIVE, self._keys(address, batch), *batch)

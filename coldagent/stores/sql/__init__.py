@@ -1,1 +1,1 @@
-"""The SQLite and PostgreSQL stores, which share their SQL."""
+"""Keeps records in SQLite or PostgreSQL, with SQL that the two share."""

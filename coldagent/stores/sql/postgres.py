@@ -67,7 +67,7 @@ _LOCK = f"""
 SELECT set_config('idle_in_transaction_session_timeout', '{TIMEOUT_SECONDS - 2}s', true),
     set_config('lock_timeout', '{TIMEOUT_SECONDS - 1}s', true), pg_advisory_xact_lock(:lock)
 """
-# Or another user's write could purge a conversation that expires in the middle of this one.
+# Locks the conversation's row. If it expires during this write, another write could purge it.
 _HOLD = """
 SELECT FROM coldagent_chats
 WHERE indexed(owner) = indexed(:owner) AND indexed(name) = indexed(:name) FOR UPDATE
@@ -78,14 +78,14 @@ _WaitTimeout = needed_for("PostgreSQL")
 
 
 class _SilenceError(psycopg.OperationalError):
-    """Not retried, so that it bounds the wait."""
+    """The server did not reply in time. This is not retried, so that the wait has a limit."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__(f"no reply in {seconds} seconds")
 
 
 class _Timed:
-    """A connection's limit on each reply, without which a frozen server would block forever."""
+    """This mixin gives the time limit for a reply, so a frozen server cannot block forever."""
 
     info: Any
 
@@ -118,7 +118,7 @@ class _AsyncConnection(psycopg.AsyncConnection[Any], _Timed):
 
 
 class PostgresStore(SqlStore):
-    """A store in four tables of one PostgreSQL schema."""
+    """This store uses four tables in one PostgreSQL schema."""
 
     def __init__(self, url: str) -> None:
         self.label = without_secrets(url)
@@ -198,7 +198,7 @@ class PostgresStore(SqlStore):
             with pool.connection() as connection:
                 return run(work(connection))
         except psycopg.Error as error:
-            if _is_lost(error):  # then so, most likely, are the idle ones
+            if _is_lost(error):  # the idle connections are probably lost too
                 pool.drain()
             raise
 
@@ -235,12 +235,12 @@ class PostgresStore(SqlStore):
         if has_tables(connection, _TABLES, self.label):
             return
         try:
-            connection.execute(_spelled(_SCHEMA))
+            connection.execute(_in_dialect(_SCHEMA))
         except (errors.InsufficientPrivilege, errors.InvalidSchemaName):
             role = connection.info.user.replace('"', '""')
             raise StoreError(
                 f"{self.label} lacks coldagent's tables, and this role may not create them. Run "
-                f"this as one that may, in this role's first schema:{_spelled(_SCHEMA)}"
+                f"this as one that may, in this role's first schema:{_in_dialect(_SCHEMA)}"
                 f'GRANT SELECT, INSERT, UPDATE, DELETE ON {", ".join(_TABLES)} TO "{role}";'
             ) from None
 
@@ -266,7 +266,7 @@ def _lock_number(name: str) -> int:
 
 
 def _transaction(operation: Operation[T], changes: Address | None, connection: Any) -> Flow[T]:
-    """A round trip for each query, and one to commit."""
+    """Run an operation, with a round trip for each query and one to commit."""
     waiting, rows = [], None
     if changes:
         names = {"owner": changes.directory, "name": changes.conversation}
@@ -288,18 +288,19 @@ def _transaction(operation: Operation[T], changes: Address | None, connection: A
 def _send(connection: _Connection, statements: list[Statement]) -> list[Any]:
     with connection.pipeline() if len(statements) > 1 else nullcontext():
         for text, values, _ in statements:
-            cursor = connection.execute(_spelled(text), values, binary=True)
+            cursor = connection.execute(_in_dialect(text), values, binary=True)
     return cursor.fetchall() if statements[-1].is_query else []
 
 
 async def _asend(connection: _AsyncConnection, statements: list[Statement]) -> list[Any]:
     async with connection.pipeline() if len(statements) > 1 else nullcontext():
         for text, values, _ in statements:
-            cursor = await connection.execute(_spelled(text), values, binary=True)
+            cursor = await connection.execute(_in_dialect(text), values, binary=True)
     return await cursor.fetchall() if statements[-1].is_query else []
 
 
 @lru_cache(256)
-def _spelled(text: str) -> str:
+def _in_dialect(text: str) -> str:
+    """Translate the shared SQL into PostgreSQL's dialect."""
     text = text.replace(":now", "date_part('epoch', statement_timestamp())")
     return re.sub(r"(?<!:):(\w+)", r"%(\1)s", re.sub(r"indexed\((:?\w+)\)", _INDEXED, text))

@@ -45,7 +45,7 @@ CREATE INDEX IF NOT EXISTS coldagent_marker_expiry ON coldagent_markers (expires
 
 
 class SQLiteStore(SqlStore):
-    """One connection per process, which its threads take in turn."""
+    """This store uses one SQLite connection per process, which threads take in turn."""
 
     def __init__(self, path: Path) -> None:
         self.label = f"sqlite:///{path}"
@@ -87,7 +87,10 @@ class SQLiteStore(SqlStore):
             )
 
     def _overwrite(self, change: Flow[bool]) -> bool:
-        """A reader causes no error here: a caller that repeated `undo` would lose another turn."""
+        """Apply a change, and remove the old text from disk.
+
+        If a reader prevents that, only warn: retrying `undo` would lose another turn.
+        """
         is_done = run(change)
         if is_done and not self._empty_log(0 if self._holds_erased_text else TIMEOUT_SECONDS):
             logger.warning(
@@ -110,10 +113,10 @@ class SQLiteStore(SqlStore):
                 except StopIteration as end:
                     result: T = end.value
                     return result
-                rows = connection.execute(_spelled(text), {"now": now, **values}).fetchall()
+                rows = connection.execute(_in_dialect(text), {"now": now, **values}).fetchall()
 
     def _empty_log(self, seconds: float) -> bool:
-        """Until this succeeds, the database and its log still hold the old pages."""
+        """Checkpoint the write-ahead log, which holds erased text until this succeeds."""
         deadline = time.monotonic() + seconds
         while not self._checkpoint():
             if time.monotonic() >= deadline:
@@ -173,7 +176,7 @@ class SQLiteStore(SqlStore):
 
 
 @lru_cache(256)
-def _spelled(text: str) -> str:
+def _in_dialect(text: str) -> str:
     for shared, own in _SPELLINGS.items():
         text = text.replace(shared, own)
     return text

@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 
 class Statement(NamedTuple):
+    """A statement is SQL text with its named values."""
+
     text: str
     values: dict[str, Any]
     is_query: bool = False
@@ -40,7 +42,7 @@ Operation = Generator[Statement, Any, T]
 
 INDEXED_CHARACTERS = 900
 """How much of a name `indexed` keeps in order."""
-_PURGED_PER_WRITE, _ROWS_PER_INSERT, _USERS_PER_BATCH, _HEADS = 100, 50, 1000, 4
+_PURGED_PER_WRITE, _ROWS_PER_INSERT, _USERS_PER_BATCH, _MARKS_AHEAD = 100, 50, 1000, 4
 _NAMES_PER_QUERY = 128
 _LIVE = "(expires IS NULL OR expires > :now)"
 _OWNED = "indexed(owner) = indexed(:owner)"
@@ -50,37 +52,46 @@ _NEXT_RECENCY = f"(SELECT coalesce(max(recency), 0) + 1 FROM coldagent_chats WHE
 _CHAT = f"FROM coldagent_chats WHERE {_NAMED} AND {_LIVE}"
 _STOP = "greatest(first - 1, least(last, :before))"
 _MARKER = "(SELECT token FROM coldagent_markers WHERE key = :marker{})"
-# One statement, so that it sees one moment. Each row starts with its kind.
+# The first column of each row of a page says what the row holds.
+_CHAT_ROW, _RECORD_ROW, _PROFILE_ROW, _MARKER_ROW, _MARK_ROW, _EXPIRED_ROW = range(6)
+# A page is read in one statement, so that all of it is from the same moment.
 _PAGE = f"""
-SELECT 0, id, first - 1, last, summary {_CHAT}
-UNION ALL SELECT 1, position - 1, 0, 0, record FROM coldagent_records, (
+SELECT {_CHAT_ROW}, id, first - 1, last, summary {_CHAT}
+UNION ALL SELECT {_RECORD_ROW}, position - 1, 0, 0, record FROM coldagent_records, (
     SELECT id, {_STOP} AS stop, first {_CHAT}) AS found
     WHERE chat = id AND position <= stop
     AND position >= greatest(first - 1, least(:since, stop), stop - :limit)
-UNION ALL SELECT 2, 0, 0, 0, record FROM {_PROFILE}
-""" + " ".join(f"UNION ALL SELECT 3, {at}, 0, 0, {_MARKER.format(at)}" for at in range(3))
+UNION ALL SELECT {_PROFILE_ROW}, 0, 0, 0, record FROM {_PROFILE}
+""" + " ".join(
+    f"UNION ALL SELECT {_MARKER_ROW}, {at}, 0, 0, {_MARKER.format(at)}" for at in range(3)
+)
 # For a write: how the records begin where it may trim, and whether anything has expired.
 _PAGE_TO_WRITE = f"""{_PAGE}
-UNION ALL SELECT 4, position - 1, 0, 0, substr(record, 1, {MARK_BYTES}) FROM coldagent_records
+UNION ALL SELECT {_MARK_ROW}, position - 1, 0, 0, substr(record, 1, {MARK_BYTES})
+    FROM coldagent_records
     WHERE chat = (SELECT id {_CHAT}) AND position > :keep_from AND position <= :keep_to
-UNION ALL SELECT 5, 0, 0, 0, NULL
+UNION ALL SELECT {_EXPIRED_ROW}, 0, 0, 0, NULL
     WHERE (SELECT min(expires) FROM coldagent_chats WHERE expires IS NOT NULL) <= :now
     OR (SELECT min(expires) FROM coldagent_markers) <= :now
 """
 
 
 class _Found(NamedTuple):
+    """This tuple holds a page, and what a write must know about the conversation's rows."""
+
     page: Page
     id: int | None
     end: int
-    heads: dict[int, bytes]
+    marks: dict[int, bytes]
     has_expired_rows: bool
 
 
 class SqlStore(Store):
+    """This base class implements a store in SQL, which a subclass runs on its database."""
+
     @abstractmethod
     def run(self, start: Callable[[], Operation[T]], changes: Address | None = None) -> Flow[T]:
-        """Run one query, or a transaction during which no other `changes` that user's rows."""
+        """Run one query or, given `changes`, a transaction that locks that user's rows."""
 
     def read(
         self, address: Address, limit: int, since: int = 0, before: int = EVERYTHING
@@ -136,7 +147,7 @@ def _names(address: Address) -> dict[str, Any]:
 
 
 def _column(query: str, **values: object) -> Operation[list[Any]]:
-    return [row[0] for row in (yield Statement(query, values, True))]
+    return [row[0] for row in (yield Statement(query, values, is_query=True))]
 
 
 def _find(
@@ -150,18 +161,20 @@ def _find(
         values[f"marker{at}"] = _digest(key)
     id_, first, end, note = None, 0, 0, b""
     kinds = defaultdict[int, dict[int, bytes]](dict)
-    for kind, number, oldest, last, data in (yield Statement(query, values, True)):
-        if kind:
+    for kind, number, oldest, last, data in (yield Statement(query, values, is_query=True)):
+        if kind != _CHAT_ROW:
             kinds[kind][number] = data
         else:
             id_, first, end, note = number, oldest, last, data or b""
     page = Page(
-        *span(first, end, limit, since, before, kinds[1].__getitem__),
+        *span(first, end, limit, since, before, kinds[_RECORD_ROW].__getitem__),
         note,
-        kinds[2].get(0, b""),
-        tuple(kinds[3][at] or b"" for at in range(len(markers))),
+        kinds[_PROFILE_ROW].get(0, b""),
+        tuple(kinds[_MARKER_ROW][at] or b"" for at in range(len(markers))),
     )
-    return _Found(page, id_, end, kinds[4], 5 in kinds)
+    return _Found(
+        page, id=id_, end=end, marks=kinds[_MARK_ROW], has_expired_rows=_EXPIRED_ROW in kinds
+    )
 
 
 def _stamps(address: Address, names: Sequence[str]) -> Operation[dict[str, bytes]]:
@@ -173,26 +186,35 @@ def _stamps(address: Address, names: Sequence[str]) -> Operation[dict[str, bytes
         f"WHERE {_OWNED} AND {_LIVE} "
         f"AND indexed(name) IN ({', '.join(f'indexed(:{key})' for key in values)})",
         {"owner": address.directory, **values},
-        True,
+        is_query=True,
     )
     return {name: newest + (note or b"") for name, newest, note in rows if newest}
 
 
 def _write(address: Address, write: Write) -> Operation[bool]:
-    heads = {"keep_from": write.keep_from, "keep_to": write.keep_from and write.keep_from + _HEADS}
-    found = yield from _find(_PAGE_TO_WRITE, address, EVERYTHING, write.since, EVERYTHING, **heads)
+    keep_to = write.keep_from + _MARKS_AHEAD if write.keep_from else 0
+    found = yield from _find(
+        _PAGE_TO_WRITE,
+        address,
+        limit=EVERYTHING,
+        since=write.since,
+        before=EVERYTHING,
+        keep_from=write.keep_from,
+        keep_to=keep_to,
+    )
     page = found.page
     if write.is_in(page) or not write.fits(page):
         return write.is_in(page)
     at = found.end if write.at is None else write.at
-    end, note = at + len(write.records), page.note if write.note is None else write.note
+    end = at + len(write.records)
+    note = page.note if write.note is None else write.note
     is_empty = end == page.first and not note
     if found.id is None or is_empty:
         yield _removal(address)  # if it was not found, it may be there, expired
     if not is_empty:
         yield from _store(address, write, found, at, note)
     if found.has_expired_rows:
-        # Last, and past rows in use: it never waits, so it cannot deadlock with their owners.
+        # The purge runs last and skips locked rows, so that it cannot cause a deadlock.
         for table, key in ("coldagent_chats", "id"), ("coldagent_markers", "key"):
             yield Statement(
                 f"DELETE FROM {table} WHERE {key} IN (SELECT {key} FROM {table} WHERE expires <= "
@@ -221,9 +243,12 @@ def _store(address: Address, write: Write, found: _Found, at: int, note: bytes) 
         )
     else:
         changes = "first = :first + 1, last = :end"
-        changes += "" if write.note is None else ", summary = :note"
-        changes += "" if write.ttl is None else ", expires = :now + :ttl"
-        changes += f", recency = {_NEXT_RECENCY}" if write.own else ""
+        if write.note is not None:
+            changes += ", summary = :note"
+        if write.ttl is not None:
+            changes += ", expires = :now + :ttl"
+        if write.own:
+            changes += f", recency = {_NEXT_RECENCY}"
         yield Statement(f"UPDATE coldagent_chats SET {changes} WHERE id = :id", values)
     if at < found.end:
         yield Statement("DELETE FROM coldagent_records WHERE chat = :id AND position > :at", values)
@@ -246,22 +271,22 @@ def _store(address: Address, write: Write, found: _Found, at: int, note: bytes) 
 
 
 def _first_kept(write: Write, found: _Found, at: int) -> Operation[int]:
-    heads, first = found.heads, found.page.first
-    while write.keep_from > first and not any(map(opens_turn, heads.values())):
-        if (known := write.keep_from + len(heads)) >= at:
+    marks, first = found.marks, found.page.first
+    while write.keep_from > first and not any(map(opens_turn, marks.values())):
+        if (known := write.keep_from + len(marks)) >= at:
             break
         more = yield from _column(
             f"SELECT substr(record, 1, {MARK_BYTES}) FROM coldagent_records "
             "WHERE chat = :id AND position > :known ORDER BY position LIMIT :limit",
             id=found.id,
             known=known,
-            limit=8 * len(heads) + _HEADS,
+            limit=8 * len(marks) + _MARKS_AHEAD,
         )
         if not more:
             break
-        heads.update(enumerate(more, known))
-    heads.update(enumerate(write.records, at))
-    return write.first_kept(first, at + len(write.records), lambda each: heads.get(each, b""))
+        marks.update(enumerate(more, known))
+    marks.update(enumerate(write.records, at))
+    return write.first_kept(first, at + len(write.records), lambda each: marks.get(each, b""))
 
 
 def _swap_profile(address: Address, seen: bytes, new: bytes) -> Operation[bool]:
