@@ -1,4 +1,6 @@
-"""From what a prompt could hold to what it does hold. Nothing here does I/O or changes a store.
+"""Choosing what fits in a prompt. Nothing here does I/O or changes a store.
+
+A prompt is laid out as below. `room` is always in the unit of the limit: tokens or messages.
 
 system | summary, history | passages, recalled turns, question | tool steps
 '------ the same from call to call -----'
@@ -43,7 +45,7 @@ _LEAST_WORTH_SENDING = 32
 
 
 class PromptParts(NamedTuple):
-    """Everything that a prompt could hold."""
+    """The parts are everything that a prompt could hold, before any is cut to fit."""
 
     question: Sequence[BaseMessage] = ()
     turns: Sequence[StoredTurn] = ()
@@ -60,13 +62,15 @@ class PromptParts(NamedTuple):
     steps: Sequence[BaseMessage] = ()
 
     def without_media(self) -> PromptParts:
-        """With no picture or file but the question's own."""
+        """The same parts, with no picture or file but the question's own."""
         turns = [replace(t, messages=list(map(without_media, t.sent))) for t in self.turns]
         steps = [without_media(without_signed_reasoning(step)) for step in self.steps]
         return self._replace(turns=turns, steps=steps)
 
 
 class Prompt(NamedTuple):
+    """A prompt holds the messages for one model call, and records what was chosen for them."""
+
     messages: list[BaseMessage]
     stable: int
     """How many of `messages` the next turn's prompt will start with."""
@@ -76,7 +80,7 @@ class Prompt(NamedTuple):
 
 
 class WindowEdge(NamedTuple):
-    """What a turn's write needs to know of its prompt, to settle where the next window begins."""
+    """The edge tells the write that stores a turn where its prompt's window began."""
 
     oldest_turn: str | None
     """The id of the window's oldest turn, if it has any."""
@@ -85,26 +89,39 @@ class WindowEdge(NamedTuple):
 
 
 class Window(NamedTuple):
+    """A window is the run of newest turns that a prompt sends as its history."""
+
     start: int
     """The index of its oldest turn."""
     messages: list[BaseMessage]
     size: int
     abridged: frozenset[int]
+    """The indices of the turns that were shortened to fit."""
 
     def lacking(
         self, turns: Sequence[StoredTurn], name: str | None
     ) -> Callable[[framing.StoredMessage], bool]:
-        """Whether a message is worth recalling. Those after `turns` are being replaced."""
-        start = turns[self.start - 1].end if self.start else turns[0].start if turns else 0
+        """A test for messages that this window of the conversation `name` does not send in full.
+
+        Messages after `turns` fail it, because they are being replaced.
+        """
+        if self.start:
+            start = turns[self.start - 1].end
+        elif turns:
+            start = turns[0].start
+        else:
+            start = 0
         abridged = {turns[at].id for at in self.abridged}
         return lambda m: m.conversation != name or m.position < start or m.turn_id in abridged
 
 
 class _WholeTurns(NamedTuple):
-    """Counts part of a turn as all of it, so that `trim_messages` cuts only between turns."""
+    """This counter takes part of a turn for all of it, so `trim_messages` cuts between turns."""
 
     lengths: list[int]
+    """At index n, the number of messages in the newest n turns."""
     sizes: list[int]
+    """At index n, the size of the newest n turns."""
 
     def get_num_tokens_from_messages(self, newest: list[BaseMessage]) -> int:
         return self.sizes[bisect_left(self.lengths, len(newest))]
@@ -112,6 +129,8 @@ class _WholeTurns(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget divides the size limit of a prompt among its parts."""
+
     measure: Measure
     limit: int
     counter: TokenCounter
@@ -123,7 +142,8 @@ class Budget:
     def of(cls, keys: MemoryKeys, counter: TokenCounter) -> Budget:
         measure = Tokens(counter) if keys.by_tokens else Messages()
         budget = cls(measure, keys.limit, counter, keys.evict_to)
-        tokens, recall, summary = budget.max_tokens or DEFAULT_MAX_TOKENS, 0, 0
+        tokens = budget.max_tokens or DEFAULT_MAX_TOKENS
+        recall = summary = 0
         if keys.recall:
             recall = max(1, int(keys.recall.share * tokens))
             if keys.evict_to:  # the history needs room to grow between cuts
@@ -140,54 +160,68 @@ class Budget:
         return self.measure.of_tokens(self.limit) or None
 
     def prompt(self, parts: PromptParts) -> Prompt:
-        measure, summary = self.measure, framing.framed_summary(parts.summary)
-        asked = measure.cost(parts.question) + measure.of_text(parts.instruction)
-        system, room = self._system(parts, self.limit - asked)
-        reserved = measure.of_text(summary) + measure.of_tokens(self.recall_tokens)
-        next_room = room + asked - reserved - min(asked, self.limit // 16)
+        """Fit the parts, most important first. Each takes from the room that is still left."""
+        measure = self.measure
+        question_size = measure.cost(parts.question) + measure.of_text(parts.instruction)
+        system, room = self._system(parts, self.limit - question_size)
+
+        summary = framing.framed_summary(parts.summary)
+        summary_size = measure.of_text(summary)
+        next_room = self._next_room(room, question_size, summary_size)
+
         sources = self._passages(parts.passages, room // 2)
-        notes = framing.framed_passages(source.page_content for source in sources)
-        room -= measure.of_text(notes)
+        passages = framing.framed_passages(source.page_content for source in sources)
+        room -= measure.of_text(passages)
+
         steps = self._steps(parts.steps, room)
-        # The steps come first, then the summary, recalled turns and the history.
-        spare = room - measure.cost(steps)
-        summary = summary if measure.of_text(summary) <= spare else ""
-        room, spare = room - measure.of_text(summary), spare - measure.of_text(summary)
-        recalled = self._recalled(parts, room, next_room)
-        if (quoted := measure.of_text(recalled)) > spare:
-            quoted = measure.of_text(recalled := self._recalled(parts, spare, next_room))
-        held = measure.of_tokens(self.recall_tokens if self.evict_to else 0)
-        held = max(quoted, min(held, spare - self._latest(parts, spare)))
-        window = self._window(parts.turns, spare - held, next_room)
-        notes = parts.instruction + notes + recalled
-        talk = [*window.messages, *parts.question]
-        if talk:
-            talk[-1] = with_preface(talk[-1], notes)
-            talk[0] = with_preface(talk[0], summary)
-        messages = system + talk + steps
-        stable = len(messages) - (len(steps) + 1 if notes else 0)
+        steps_size = measure.cost(steps)
+        room -= steps_size
+
+        if summary_size <= room:
+            room -= summary_size
+        else:
+            summary = ""
+
+        recalled, recall_size = self._recall_share(parts, room, steps_size, next_room)
+        room -= recall_size
+
+        window = self._window(parts.turns, room, next_room)
+
+        preface = parts.instruction + passages + recalled
+        messages = system + _with_prefaces([*window.messages, *parts.question], summary, preface)
+        # A preface is not stored, so the next turn's prompt differs from the question onwards.
+        stable = len(messages) - 1 if preface else len(messages) + len(steps)
         oldest = parts.turns[window.start].id if window.start < len(parts.turns) else None
-        return Prompt(messages, stable, sources, window, WindowEdge(oldest, next_room))
+        return Prompt(
+            messages=messages + steps,
+            stable=stable,
+            sources=sources,
+            window=window,
+            edge=WindowEdge(oldest, next_room),
+        )
 
     def smaller(self, parts: PromptParts, refused: Prompt) -> Iterator[Prompt]:
-        """Ever less of a prompt that the provider refused, each with half of what could go."""
+        """Ever smaller prompts to try after the provider refused one.
+
+        The history is halved until none is left, and then this turn's passages and tool results.
+        """
         steps = [without_signed_reasoning(step) for step in parts.steps]
         turns = parts.turns[refused.window.start :]
         parts = parts._replace(turns=turns, steps=steps, found=())
         this_turn = parts._replace(turns=(), summary="")
-        least = this_turn._replace(passages=()).without_media()
         results = _cuttable(steps)
         blank = this_turn._replace(passages=(), steps=blanked(parts.steps, results))
         floor = self._size(blank) + _MARK_TOKENS * (2 + len(results))
-        whole_turn, spare = self._size(this_turn), self.tokens(parts, refused) - floor
-        while (spare := spare // 2) >= _LEAST_WORTH_SENDING and floor + spare > whole_turn:
+        turn_size = self._size(this_turn)
+        for spare in _halves(self.tokens(parts, refused) - floor):
+            if floor + spare <= turn_size:
+                break
             yield self._within(floor + spare, parts)
         yield self.prompt(this_turn)
-        spare = whole_turn - floor
-        while (spare := spare // 2) >= _LEAST_WORTH_SENDING:
+        for spare in _halves(turn_size - floor):
             yield self._within(floor + spare, this_turn)
         if results or parts.passages:
-            yield self._within(floor, least)
+            yield self._within(floor, this_turn._replace(passages=()).without_media())
 
     def _size(self, parts: PromptParts) -> int:
         return self.tokens(parts, self.prompt(parts))
@@ -201,7 +235,8 @@ class Budget:
 
     def is_filled_by(self, turns: Sequence[StoredTurn]) -> bool:
         """Whether no older turn could get into a window."""
-        return self._newest(turns, self.limit, 0)[1].sizes[-1] >= self.limit
+        _, totals = self._newest(turns, self.limit, start=0)
+        return totals.sizes[-1] >= self.limit
 
     def next_start(self, turns: Sequence[StoredTurn], edge: WindowEdge) -> int:
         """With `evict_to`: where the next window begins, now that `turns` end with a new one."""
@@ -241,6 +276,12 @@ class Budget:
         system: list[BaseMessage] = [SystemMessage(text)] if text else []
         return system, self._checked(room - measure.cost(system))
 
+    def _next_room(self, room: int, question_size: int, summary_size: int) -> int:
+        """Estimate the next prompt's room for history, given the `room` beside this question."""
+        next_question_size = min(question_size, self.limit // 16)
+        recall_size = self.measure.of_tokens(self.recall_tokens)
+        return room + question_size - next_question_size - summary_size - recall_size
+
     def _steps(self, steps: Sequence[BaseMessage], room: int) -> list[BaseMessage]:
         fitted = [capped(step) for step in steps]
         if self.measure.cost(fitted) > room:
@@ -261,54 +302,77 @@ class Budget:
         """The passages that fit, in the retriever's order; failing any, the start of the first."""
         kept, left = [], room
         for document in documents:
-            if (
-                cost := self.measure.of_text(framing.framed_passages([document.page_content]))
-            ) <= left:
+            size = self._passage_size(document.page_content)
+            if size <= left:
                 kept.append(document)
-                left -= cost
+                left -= size
         if kept or not documents:
             return kept
-        text, left = well_formed(documents[0].page_content), room
-        while (text := self.counter.cut(text, left := left - _MARK_TOKENS)) != CUT_MARK:
-            if (over := self.measure.of_text(framing.framed_passages([text])) - room) <= 0:
+        text, tokens = well_formed(documents[0].page_content), room
+        while True:
+            tokens -= _MARK_TOKENS
+            text = self.counter.cut(text, tokens)
+            if text == CUT_MARK:
+                return []
+            excess = self._passage_size(text) - room
+            if excess <= 0:
                 return [documents[0].model_copy(update={"page_content": text})]
-            left -= over
-        return []
+            tokens -= excess
+
+    def _passage_size(self, text: str) -> int:
+        return self.measure.of_text(framing.framed_passages([text]))
+
+    def _recall_share(
+        self, parts: PromptParts, room: int, steps_size: int, next_room: int
+    ) -> tuple[str, int]:
+        """The recalled text, and how much of `room` is set aside for it."""
+        # Choose as if there were no tool steps, so that each call of a turn recalls the same.
+        recalled = self._recalled(parts, room + steps_size, next_room)
+        size = self.measure.of_text(recalled)
+        if size > room:
+            recalled = self._recalled(parts, room, next_room)
+            size = self.measure.of_text(recalled)
+        # With `evict_to` an unused share stays empty, so that recall does not move the window.
+        reserved = self.measure.of_tokens(self.recall_tokens) if self.evict_to else 0
+        return recalled, max(size, min(reserved, self._room_for_recall(parts, room)))
 
     def _recalled(self, parts: PromptParts, room: int, next_room: int) -> str:
-        """The best of what was found that the window lacks. The latest turn comes before any."""
+        """Quotes of the best found messages that the window does not already send."""
         if not parts.found:
             return ""
         measure, turns = self.measure, parts.turns
-        tokens = min(self.recall_tokens, measure.tokens_in(room - self._latest(parts, room)))
+        tokens = min(self.recall_tokens, measure.tokens_in(self._room_for_recall(parts, room)))
         window = self._window(turns, room - measure.of_tokens(tokens), next_room)
-        if self.max_tokens and not window.start:  # it may have what a short conversation leaves
+        if self.max_tokens and not window.start:  # recall may use what a short history leaves
             tokens = max(tokens, room - window.size)
+        found = filter(window.lacking(turns, parts.conversation), parts.found)
+        chosen, recalled = packed(found, text_of(parts.question[-1]), tokens - 1, self.counter)
+        if self.evict_to or not self.max_tokens or not window.start:
+            return recalled
+        # The window grows into what recall left unused, and may now hold some of the quotes.
+        window = self._window(turns, room - measure.of_text(recalled), next_room)
         lacks = window.lacking(turns, parts.conversation)
-        found, question = filter(lacks, parts.found), text_of(parts.question[-1])
-        chosen, note = packed(found, question, tokens - 1, self.counter)
-        if self.evict_to or not (self.max_tokens and window.start):
-            return note
-        window = self._window(turns, room - measure.of_text(note), next_room)  # it takes the rest
-        lacks = window.lacking(turns, parts.conversation)
-        return framing.framed_recall(each for each in chosen if lacks(each[0]))
+        return framing.framed_recall((found, quote) for found, quote in chosen if lacks(found))
 
-    def _latest(self, parts: PromptParts, room: int) -> int:
-        return self._select(parts.turns[-1:], room).size if self.recall_tokens else 0
+    def _room_for_recall(self, parts: PromptParts, room: int) -> int:
+        """What is left of `room` after the latest turn, which matters more than recall."""
+        if not self.recall_tokens:
+            return room
+        return room - self._select(parts.turns[-1:], room).size
 
     def _window(self, turns: Sequence[StoredTurn], room: int, next_room: int) -> Window:
-        # With a summary, the deep cut waits for the write, which folds in what it evicts.
+        # With a summary, only the write cuts to `evict_to`, as it summarizes what it evicts.
         cut_to = None if self.summary_tokens else self._cut_size(next_room)
         return self._select(turns, room, self.resumed_at(turns), cut_to)
 
     def resumed_at(self, turns: Sequence[StoredTurn]) -> int:
-        """Where the window began when the last turn was stored, on whichever node."""
+        """Where the window began when the last turn was stored, by this process or another."""
         if self.evict_to and turns and (oldest := turns[-1].window_from):
             return max(0, index_of(oldest, turns))
         return 0
 
     def _cut_size(self, room: int) -> int | None:
-        """`evict_to`, or less if the rest of the prompt leaves history little `room` above it."""
+        """The size to cut history to: `evict_to`, or less if it would have little room to grow."""
         if not self.evict_to:
             return None
         half_gap_below = room - (self.limit - self.evict_to) // 2
@@ -331,22 +395,43 @@ class Budget:
     def _newest(
         self, turns: Sequence[StoredTurn], room: int, start: int
     ) -> tuple[list[StoredTurn], _WholeTurns]:
-        """Newest first, as they would be sent, up to the first that does not fit."""
+        """The turns as they would be sent, newest first, up to the first that does not fit.
+
+        The latest is abridged if it exceeds `room`, and any other if it exceeds half the limit.
+        """
         size_of, half = self.measure.size, max(2, self.limit // 2)
-        newest, lengths, sizes, most = [], [0], [0], room
+        newest, lengths, sizes = [], [0], [0]
+        allowed = room
         for at in range(len(turns) - 1, start - 1, -1):
-            if (size := size_of(turn := turns[at])) > most:
-                smaller = self.measure.abridged(turn, min(half, most))
-                size, turn = min((size, turn), (size_of(smaller), smaller), key=lambda t: t[0])
+            turn = turns[at]
+            size = size_of(turn)
+            if size > allowed:
+                abridged = self.measure.abridged(turn, min(half, allowed))
+                if (abridged_size := size_of(abridged)) < size:
+                    turn, size = abridged, abridged_size
             newest.append(turn)
             lengths.append(lengths[-1] + len(turn.sent))
             sizes.append(sizes[-1] + size)
             if sizes[-1] > room:
                 break
-            most = half
+            allowed = half
         return newest, _WholeTurns(lengths, sizes)
 
 
+def _with_prefaces(messages: list[BaseMessage], first: str, last: str) -> list[BaseMessage]:
+    """Put text in front of the first message and of the last, in place."""
+    if messages:
+        messages[-1] = with_preface(messages[-1], last)
+        messages[0] = with_preface(messages[0], first)
+    return messages
+
+
+def _halves(tokens: int) -> Iterator[int]:
+    """A half of `tokens`, a quarter, and so on while that is worth sending."""
+    while (tokens := tokens // 2) >= _LEAST_WORTH_SENDING:
+        yield tokens
+
+
 def _cuttable(steps: Sequence[BaseMessage]) -> list[int]:
-    """Tool results and rejected replies."""
+    """The indices of the steps whose text may be cut: tool results and rejected replies."""
     return [at for at, step in enumerate(steps) if step.type != "human" and not calls_of(step)]

@@ -28,7 +28,7 @@ _NOT_IN_A_NAME = re.compile(r"[^\w .'-]+")
 
 @dataclass(slots=True)
 class StoredMessage:
-    """One stored message, and where it is."""
+    """A stored message is the text of one message, with its place in a conversation."""
 
     conversation: str | None
     turn_id: str
@@ -41,7 +41,7 @@ class StoredMessage:
     heading: str = field(init=False, repr=False)
     order: tuple[float, str, int] = field(init=False, repr=False)
     counted: tuple[object, str, int] | None = field(default=None, repr=False, compare=False)
-    """A token counter, the quote, and its size."""
+    """A cache: the identity of a token counter, this message's quote, and its tokens."""
 
     @property
     def speaker(self) -> str:
@@ -56,14 +56,22 @@ class StoredMessage:
 
 def messages_in(turn: StoredTurn, conversation: str | None) -> list[StoredMessage]:
     return [
-        StoredMessage(conversation, turn.id, turn.created_at, m.type, _name_of(m), text, position)
+        StoredMessage(
+            conversation=conversation,
+            turn_id=turn.id,
+            created_at=turn.created_at,
+            role=m.type,
+            name=_name_of(m),
+            text=text,
+            position=position,
+        )
         for position, m in enumerate(turn.messages, turn.start)
         if m.type != "system" and (text := text_of(m)).strip()
     ]
 
 
 def _name_of(message: BaseMessage) -> str:
-    return message.name or "" if message.type in _SPEAKERS else ""
+    return (message.name or "") if message.type in _SPEAKERS else ""
 
 
 def _framed(tag: str, text: str) -> str:
@@ -80,11 +88,12 @@ def framed_passages(texts: Iterable[str]) -> str:
 
 
 def framed_recall(quotes: Iterable[tuple[StoredMessage, str]]) -> str:
-    """In the order in which they were said, under their dates."""
+    """The quotes in the order in which they were said, under their dates."""
     parts, heading = [], ""
-    for said, quote in sorted(quotes, key=lambda each: each[0].order):
-        if said.heading != heading:
-            parts.append(heading := said.heading)
+    for message, quote in sorted(quotes, key=lambda each: each[0].order):
+        if message.heading != heading:
+            heading = message.heading
+            parts.append(heading)
         parts.append(quote)
     return framed_history("".join(parts))
 
@@ -94,7 +103,7 @@ def framed_history(text: str) -> str:
 
 
 def lines_of(messages: Sequence[BaseMessage]) -> list[str]:
-    """What each speaker said, not yet safe to send."""
+    """A line for each message, with its speaker. `as_quote` makes the lines safe to send."""
     texts = ((_SPEAKERS.get(m.type, "Tool"), _attachments(m) + text_of(m)) for m in messages)
     return [f"{speaker}: {text}" for speaker, text in texts if text]
 

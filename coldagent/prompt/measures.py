@@ -24,14 +24,14 @@ _BRIEF_RESULT_CHARACTERS = 300
 
 
 class Measure(ABC):
-    """What it does not measure is free: by default, everything but the history."""
+    """A measure sizes the parts of a prompt in one unit; what it does not count has size 0."""
 
     @abstractmethod
     def size(self, turn: StoredTurn) -> int: ...
 
     @abstractmethod
     def abridged(self, turn: StoredTurn, room: int) -> StoredTurn:
-        """The turn with a visible mark, in `room` unless nothing of it would be left."""
+        """The turn, shortened to `room` as far as it can be, with a mark that shows the cut."""
 
     def cost(self, messages: Sequence[BaseMessage]) -> int:
         return 0
@@ -50,6 +50,8 @@ class Measure(ABC):
 
 
 class Messages(Measure):
+    """This measure counts the messages of the history, and nothing else."""
+
     def size(self, turn: StoredTurn) -> int:
         return len(turn.sent)
 
@@ -58,11 +60,14 @@ class Messages(Measure):
 
 
 class Tokens(Measure):
+    """This measure counts the tokens of the whole prompt."""
+
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
 
     def size(self, turn: StoredTurn) -> int:
-        known = turn.derived.get("tokens")  # `memo` without its calls, as every turn comes here
+        # This runs for every turn of every prompt, so a cached size skips the call to `memo`.
+        known = turn.derived.get("tokens")
         if known and known[0] == self._counter.identity:
             return known[1]  # type: ignore[no-any-return]
         return turn.memo("tokens", self._counter.identity, lambda: self.cost(turn.sent))
@@ -88,16 +93,16 @@ class Tokens(Measure):
         return room
 
     def _within(self, turn: StoredTurn, room: int) -> list[BaseMessage]:
-        """Tool results give way, then the tool steps, then pictures and the middle of the text."""
+        """Cut tool results; if need be drop tool steps, then pictures and the middle of texts."""
         results = [at for at, message in enumerate(turn.sent) if message.type == "tool"]
         spare = room - _LEAST_RESULT_TOKENS * len(results)
         if results and self.cost(blanked(turn.sent, results)) <= spare:
             return shortened(turn.sent, results, room, self._counter)
-        talk = brief(turn).sent
-        everything = range(len(talk))
-        if self.cost(blanked(talk, everything)) > room - _LEAST_RESULT_TOKENS * len(talk):
-            talk = [without_media(message) for message in talk]
-        return shortened(talk, everything, room, self._counter, keep_end=True)
+        messages = brief(turn).sent
+        everything = range(len(messages))
+        if self.cost(blanked(messages, everything)) > room - _LEAST_RESULT_TOKENS * len(messages):
+            messages = [without_media(message) for message in messages]
+        return shortened(messages, everything, room, self._counter, keep_end=True)
 
 
 def blanked(messages: Sequence[BaseMessage], indices: Sequence[int]) -> list[BaseMessage]:
@@ -127,9 +132,9 @@ def brief(turn: StoredTurn) -> StoredTurn:
 
 
 def _question_and_answer(sent: list[BaseMessage]) -> list[BaseMessage]:
-    talk = without_tool_steps(sent)
-    question = next(m for m in reversed(talk) if isinstance(m, HumanMessage))
-    answer = talk[-1] if talk[-1] is not question else AIMessage("")
+    messages = without_tool_steps(sent)
+    question = next(m for m in reversed(messages) if isinstance(m, HumanMessage))
+    answer = messages[-1] if messages[-1] is not question else AIMessage("")
     names = {call["id"]: call["name"] or "" for message in sent for call in calls_of(message)}
     left_out = f" Tools called: {', '.join(dict.fromkeys(names.values()))}." if names else ""
     if answer is NO_ANSWER:  # the results are then the only sign of what was done

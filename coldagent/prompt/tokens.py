@@ -34,7 +34,7 @@ def _count(texts: list[str], encoding: str) -> int:
 
 
 def _estimate(texts: list[str]) -> int:
-    """Other vocabularies are smaller, often split every digit, and know fewer scripts."""
+    """Estimate high: other vocabularies are smaller, split digits and know fewer scripts."""
     text = "".join(texts)
     utf8 = text.encode()
     digits = len(utf8) - len(utf8.translate(None, b"0123456789"))
@@ -42,7 +42,7 @@ def _estimate(texts: list[str]) -> int:
 
 
 class TokenCounter:
-    """Exact for the text of OpenAI's models, and a cautious estimate for others."""
+    """A token counter is exact for the text of OpenAI's models, and estimates high for others."""
 
     def __init__(
         self, model_name: str, custom: Callable[[list[BaseMessage]], int] | None = None
