@@ -41,7 +41,7 @@ def examples(user, agent):
 
     def record(index, signals):
         evidence = {texts[at] for at in asked["evidence"]}
-        labels = np.array([index.said[id_].text in evidence for id_ in signals.ids], float)
+        labels = np.array([index.messages[id_].text in evidence for id_ in signals.ids], float)
         if labels.any():
             found.append((signals.values, labels))
         return signals.ids[:0]

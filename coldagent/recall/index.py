@@ -1,4 +1,4 @@
-"""Messages by their words, in this process. It grows by appending, and masks what is removed."""
+"""An in-process word index of messages. Adding appends rows, and removing only masks them."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from coldagent.text.words import terms_of, words_in
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-NOBODY = 0
+NO_MESSAGE = 0
 """The id of no message. It stands for a missing neighbour, and scores 0."""
 TRAITS = ("assistant", "length", "asks", "first_person", "time_words", "digits", "names", "opens")
 _ROW = np.dtype(
@@ -34,7 +34,7 @@ _BYTES_PER_MESSAGE, _BYTES_PER_TERM = 400, 200
 
 
 def grown(table: NDArray[Any], length: int) -> NDArray[Any]:
-    """With at least `length` rows."""
+    """The table, or a larger copy of it, with at least `length` rows."""
     if length <= len(table):
         return table
     larger = np.zeros((length + length // 4, *table.shape[1:]), table.dtype)
@@ -43,14 +43,16 @@ def grown(table: NDArray[Any], length: int) -> NDArray[Any]:
 
 
 class Index:
+    """An index finds messages by their terms, and keeps a row of facts about each for ranking."""
+
     def __init__(self) -> None:
-        self.said: list[StoredMessage | None] = [None]
+        self.messages: list[StoredMessage | None] = [None]
         self.rows = np.zeros(1, _ROW)
         self.speakers: dict[str, int] = {"": 0}
         self.count = self.first_year = self.last_year = 0
         self._conversations: dict[str | None, int] = {}
         self._lengths = np.zeros(1, np.float32)
-        """In terms. That of a removed message is 0."""
+        """Each message's length in terms, or 0 once it is removed."""
         self._postings: dict[str, array[int]] = defaultdict(partial(array, "I"))
         self._total_length = self._bytes = 0
 
@@ -60,27 +62,29 @@ class Index:
 
     @property
     def live(self) -> NDArray[np.bool_]:
-        return self._lengths[: len(self.said)] > 0
+        return self._lengths[: len(self.messages)] > 0
 
     def add(self, messages: Sequence[StoredMessage], before: int) -> range:
-        """Messages that follow each other, and the one with the id `before`."""
-        ids = range(len(self.said), len(self.said) + len(messages))
+        """Add consecutive messages that follow the one with the id `before`, and give their ids."""
+        ids = range(len(self.messages), len(self.messages) + len(messages))
         self.rows, self._lengths = grown(self.rows, ids.stop), grown(self._lengths, ids.stop)
         if before and ids:
             self.rows["after"][before] = ids.start
         postings, rows, lengths = self._postings, [], []
-        for id_, said in zip(ids, messages, strict=True):
-            counts = Counter(terms_of(words := words_in(said.text)))
+        for id_, message in zip(ids, messages, strict=True):
+            words = words_in(message.text)
+            counts = Counter(terms_of(words))
             packed = id_ << _COUNT_BITS
             for term, count in counts.items():
                 postings[term].append(packed + (count if count < _MAX_COUNT else _MAX_COUNT))
             lengths.append(1 + counts.total())
-            after = id_ + 1 if id_ + 1 < ids.stop else NOBODY
-            rows.append((before, after, *self._facts(said, words, before)))
-            self._bytes += _BYTES_PER_MESSAGE + 2 * said.text.__sizeof__() + 4 * len(counts)
+            after = id_ + 1 if id_ + 1 < ids.stop else NO_MESSAGE
+            rows.append((before, after, *self._row_fields(message, words, before)))
+            self._bytes += _BYTES_PER_MESSAGE + 2 * message.text.__sizeof__() + 4 * len(counts)
             before = id_
-        self.rows[ids.start : ids.stop], self._lengths[ids.start : ids.stop] = rows, lengths
-        self.said += messages
+        self.rows[ids.start : ids.stop] = rows
+        self._lengths[ids.start : ids.stop] = lengths
+        self.messages += messages
         self.count += len(ids)
         self._total_length += sum(lengths)
         return ids
@@ -88,16 +92,16 @@ class Index:
     def remove(self, ids: Iterable[int]) -> None:
         for id_ in ids:
             before, after = self.rows[id_][["before", "after"]]
-            self.rows["after"][before] = self.rows["before"][after] = NOBODY
+            self.rows["after"][before] = self.rows["before"][after] = NO_MESSAGE
             self._total_length -= int(self._lengths[id_])
-            self.said[id_], self._lengths[id_] = None, 0
+            self.messages[id_], self._lengths[id_] = None, 0
             self.count -= 1
 
     def matches(self, term: str) -> tuple[Ids, Floats, float]:
         """The messages that hold a term, its BM25 weight in each, and its rarity."""
         packed = np.array(self._postings.get(term, ()), np.intp)
         lengths = self._lengths[packed >> _COUNT_BITS]
-        if self.count + 1 < len(self.said):
+        if self.count + 1 < len(self.messages):
             packed, lengths = packed[lengths > 0], lengths[lengths > 0]
         counts = (packed & _MAX_COUNT).astype(np.float32)
         usual = _K1 * (1 - _B) + lengths * (_K1 * _B * self.count / self._total_length)
@@ -109,27 +113,27 @@ class Index:
     def frequency(self, term: str) -> int:
         return len(self._postings.get(term, ()))
 
-    def _facts(self, said: StoredMessage, words: list[str], before: int) -> tuple[Any, ...]:
-        text, when = said.text, said.created_at
+    def _row_fields(self, message: StoredMessage, words: list[str], before: int) -> tuple[Any, ...]:
+        text, when = message.text, message.created_at
         if when:
             self.first_year = min(self.first_year or when.year, when.year)
             self.last_year = max(self.last_year, when.year)
         tokens = 4 + (len(text) + len(text.encode(errors="replace"))) / 9
         traits = (
-            said.role != "human" and not said.name,
+            message.role != "human" and not message.name,
             log(tokens / 32),
             text.endswith("?"),
             not english.FIRST_PERSON.isdisjoint(words),
             not english.TIME_WORDS.isdisjoint(words),
             any(map(str.isdigit, words)),
             log(1 + sum(map(str.istitle, text[:400].split()))),
-            before == NOBODY,
+            before == NO_MESSAGE,
         )
         return (
-            self._conversations.setdefault(said.conversation, len(self._conversations) + 1),
-            self.speakers.setdefault(said.name, len(self.speakers)),
+            self._conversations.setdefault(message.conversation, len(self._conversations) + 1),
+            self.speakers.setdefault(message.name, len(self.speakers)),
             when.toordinal() if when else 0,
-            0,
+            0,  # no vector yet
             tokens,
             traits,
         )

@@ -1,4 +1,4 @@
-"""From signals to an order. `benchmarks/fit_recall.py` makes the weights."""
+"""Ordering messages by their signals. `benchmarks/fit_recall.py` makes the weights."""
 
 import json
 from importlib.resources import files
@@ -26,7 +26,7 @@ def by_relevance(signals: Signals, limit: int) -> Ids:
 
 
 def by_worth(index: Index, signals: Signals, room: int) -> Ids:
-    """By relevance per token, and somewhat more than `room` holds."""
+    """The ids in order of relevance per token, up to somewhat more than `room` holds."""
     if not len(signals.ids):
         return signals.ids
     tokens, words = index.rows["tokens"][signals.ids], signals.values["words+0"]
@@ -44,5 +44,5 @@ def by_worth(index: Index, signals: Signals, room: int) -> Ids:
 def _log_odds(signals: Signals) -> Any:
     weights = WEIGHTS[kind_of(signals)]
     values = np.array([signals.values[name] for name in weights], np.float32)
-    # Of two that are alike, the later one is more likely to be true still.
+    # A tie goes to the later message, which is less likely to be out of date.
     return np.fromiter(weights.values(), float) @ values + 1e-9 * signals.ids

@@ -17,7 +17,7 @@ from coldagent.messages.content import well_formed
 from coldagent.prompt.framing import StoredMessage
 from coldagent.recall import ranking
 from coldagent.recall.signals import Question
-from coldagent.recall.synced_index import NOTHING, Order, SyncedIndex
+from coldagent.recall.synced_index import NOT_INDEXED, Order, SyncedIndex
 from coldagent.recall.vectors import bundled_model
 from coldagent.stores.contract import EVERYTHING, escape, unescape
 from coldagent.text.words import SEARCHED_CHARACTERS
@@ -29,6 +29,8 @@ logger = logging.getLogger("coldagent")
 
 
 class RecallSearch:
+    """A recall search finds the stored messages that are relevant to a text."""
+
     def __init__(self, keys: RecallKeys) -> None:
         self.spans_conversations = keys.scope == "user"
         model = dotted.instance(keys.embeddings, "chat_memory.recall.embeddings")
@@ -39,7 +41,7 @@ class RecallSearch:
         self._model_identity = type(self._model), *attributes
 
     def recall(self, log: Log, past: Snapshot, text: str, room: int) -> Flow[list[StoredMessage]]:
-        """What is most worth `room` tokens of the prompt, best first."""
+        """The messages that are most worth `room` tokens of the prompt, best first."""
         if (question := Question.of(text)).is_small_talk:
             return []
         order = partial(ranking.by_worth, room=room)
@@ -47,7 +49,9 @@ class RecallSearch:
 
     def search(self, log: Log, text: str, limit: int) -> Flow[list[StoredMessage]]:
         question = Question.of(text)
-        return self.find(log, question, lambda _, found: ranking.by_relevance(found, limit), True)
+        return self.find(
+            log, question, lambda _, found: ranking.by_relevance(found, limit), everywhere=True
+        )
 
     def find(
         self,
@@ -60,25 +64,30 @@ class RecallSearch:
         user, name = log.cache_key
         key = None if everywhere else name, log.key_fingerprint, self._model_identity
         if not (synced := indexes.get(user, key)):
-            indexes.put(user, key, synced := SyncedIndex(), 0)
+            synced = SyncedIndex()
+            indexes.put(user, key, synced, 0)
         reader, since = _Reader(log, synced, past), next(_ticks)
         try:
-            yield from reader.discover() if everywhere else reader.check([unescape(name)])
-            meaning = yield from self._embedded(synced, question.query)
+            if everywhere:
+                yield from reader.discover()
+            else:
+                yield from reader.check([unescape(name)])
+            query_vector = yield from self._embed(synced, question.query)
             while True:
                 found, unchecked = yield from threaded(
-                    synced.locked, synced.search, question, meaning, order, since
+                    synced.locked, synced.search, question, query_vector, order, since
                 )
                 yield from reader.check(list(unchecked))
-                # Another search may have brought them up to date, and not this check.
-                if all(held.checked > since for held in unchecked.values()):
+                # Search again if any had changed, even if another search updated it first.
+                if all(indexed.checked > since for indexed in unchecked.values()):
                     return list(found)
         finally:
             indexes.put(user, key, synced, synced.size)
 
-    def _embedded(self, synced: SyncedIndex, query: str) -> Flow[Sequence[float] | None]:
-        """The query's vector, once every message has one."""
-        if not ((model := self._model) and query.strip() and synced.held):
+    def _embed(self, synced: SyncedIndex, query: str) -> Flow[Sequence[float] | None]:
+        """Embed the messages that have no vector yet, and give the query's vector."""
+        model = self._model
+        if not (model and query.strip() and synced.conversations):
             return None
         missing = yield from threaded(synced.locked, synced.unembedded)
         try:
@@ -86,7 +95,7 @@ class RecallSearch:
                 texts = missing[at : at + _EMBEDDED_AT_ONCE]
                 starts = [well_formed(text.strip()[:SEARCHED_CHARACTERS]) for text in texts]
                 made = yield from either(model.embed_documents, model.aembed_documents, starts)
-                yield from threaded(synced.locked, synced.learn, texts, made)
+                yield from threaded(synced.locked, synced.add_vectors, texts, made)
             return (yield from either(model.embed_query, model.aembed_query, query))
         except Exception as error:
             logger.warning("Recall used words alone: embedding raised %s.", type(error).__name__)
@@ -95,7 +104,7 @@ class RecallSearch:
 
 @dataclass
 class _Reader:
-    """Brings a mirror up to date with the store."""
+    """A reader brings a synced index up to date with the store, for one search."""
 
     log: Log
     synced: SyncedIndex
@@ -104,21 +113,22 @@ class _Reader:
 
     def discover(self) -> Flow[None]:
         """Check the most recently written conversations, back to one that has not changed."""
-        limit, done = (
-            _NEWEST_CONVERSATIONS if self.synced.is_complete else EVERYTHING,
-            set[object](),
-        )
+        limit = _NEWEST_CONVERSATIONS if self.synced.is_complete else EVERYTHING
+        done: set[str | None] = set()
         while True:
             listed = yield from self.log.store.conversations(self.log.address, limit)
             names = [unescape(name) for name in listed]
             is_all = len(names) < limit
-            wanted = {*names, *(list(self.synced.held) if is_all else ())}
+            wanted = set(names)
+            if is_all:  # an indexed conversation that is not listed may have been deleted
+                wanted.update(list(self.synced.conversations))
             self.synced.is_complete = False  # until the end, in case this is cancelled
             yield from self.check(list(wanted - done))
             if is_all or names[-1] not in self.changed:
                 self.synced.is_complete = True
                 return
-            limit, done = 4 * limit, done | wanted
+            limit *= 4
+            done |= wanted
 
     def check(self, names: Sequence[str | None]) -> Flow[None]:
         if not names:
@@ -126,15 +136,15 @@ class _Reader:
         log, tick = self.log, next(_ticks)
         stamps = yield from log.store.stamps(log.address, [escape(name) for name in names])
         for name, stamp in zip(names, stamps, strict=True):
-            held = self.synced.held.get(name, NOTHING)
-            if held.stamp == stamp:
-                held.checked = max(held.checked, tick)
+            indexed = self.synced.conversations.get(name, NOT_INDEXED)
+            if indexed.stamp == stamp:
+                indexed.checked = max(indexed.checked, tick)
                 continue
             snapshot = self.past if stamp and escape(name) == log.address.conversation else None
             if stamp and not (
-                snapshot and snapshot.is_all_since(stamp) and held.is_reached_by(snapshot)
+                snapshot and snapshot.is_all_since(stamp) and indexed.is_reached_by(snapshot)
             ):
-                limit = _NEWEST_RECORDS if held.stamp else EVERYTHING
-                snapshot = yield from log.at(escape(name)).fresh(limit, held.is_reached_by)
+                limit = _NEWEST_RECORDS if indexed.stamp else EVERYTHING
+                snapshot = yield from log.at(escape(name)).fresh(limit, indexed.is_reached_by)
             yield from threaded(self.synced.locked, self.synced.update, name, snapshot, tick)
             self.changed.add(name)

@@ -1,4 +1,4 @@
-"""What speaks for a message being the one that a question needs."""
+"""The evidence that a message is relevant to a question, as numbers for the ranker to weigh."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coldagent.recall.index import NOBODY, TRAITS, Floats, Ids, Index
+from coldagent.recall.index import NO_MESSAGE, TRAITS, Floats, Ids, Index
 from coldagent.text import english
 from coldagent.text.words import folded, query_in, terms_of, words_in
 
@@ -19,9 +19,12 @@ _PLEASANTRIES = frozenset(terms_of(words_in(english.PLEASANTRIES)))
 
 
 class Question(NamedTuple):
+    """A question is the text to search for, in the forms that a search needs."""
+
     query: str
     """As much of the message as is searched, as it was written."""
-    folded: str
+    plain: str
+    """The query without case or accents."""
     terms: list[str]
 
     @classmethod
@@ -32,18 +35,20 @@ class Question(NamedTuple):
     @property
     def is_small_talk(self) -> bool:
         is_polite = _PLEASANTRIES.issuperset(self.terms)
-        return is_polite and not english.ASKS_ABOUT_SELF.search(self.folded)
+        return is_polite and not english.ASKS_ABOUT_SELF.search(self.plain)
 
 
 class Signals(NamedTuple):
+    """The signals are the candidate messages, with an array for each kind of evidence."""
+
     ids: Ids
     matches: NDArray[np.bool_]
     """Whether each matches by itself, and is not just near one that does."""
     values: dict[str, NDArray[Any]]
 
 
-def signals_of(index: Index, question: Question, likeness: Floats | None) -> Signals:
-    """For the best matches by words, meaning and date, and for the messages around them."""
+def signals_of(index: Index, question: Question, similarity: Floats | None) -> Signals:
+    """The signals of the best matches by words, meaning and date, and of their neighbours."""
     speakers = {
         number: names
         for name, number in index.speakers.items()
@@ -51,34 +56,28 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
     }
     # A speaker's name is mostly found in what the others say to them.
     terms = [term for term in question.terms if not any(term in each for each in speakers.values())]
-    words, held, rarities = _word_scores(index, terms or question.terms)
+    words, term_bits, rarities = _word_scores(index, terms or question.terms)
     on_day, soon_after = _dated(index, question)
     seeds: list[Any] = [
         _best(words),
         _best((on_day | soon_after) * (0.1 + words)) if on_day.ndim else [],
     ]
-    seeds.append([] if likeness is None else _best(likeness - 0.5))
+    seeds.append([] if similarity is None else _best(similarity - 0.5))
     is_seed = np.zeros(len(words), bool)
     is_seed[np.concatenate(seeds).astype(np.intp)] = True
     centres = np.flatnonzero(is_seed)
-    if not len(centres) and english.ASKS_ABOUT_SELF.search(question.folded):
+    if not len(centres) and english.ASKS_ABOUT_SELF.search(question.plain):
         live = np.flatnonzero(index.live)  # "What do you know about me?" gets the latest
         centres = live[np.argsort(index.rows["day"][live], kind="stable")[-_LATEST:]]
     is_near = np.zeros(len(words), bool)
-    is_near[_around(index, centres)], is_near[NOBODY] = True, False
+    is_near[_around(index, centres)] = True
+    is_near[NO_MESSAGE] = False
     ids = np.flatnonzero(is_near)
     rows, around = index.rows.take(ids), _around(index, ids)
     traits = dict(zip(TRAITS, rows["traits"].T, strict=True))
     follows_question = index.rows["traits"][rows["before"], TRAITS.index("asks")]
     is_named = rows["speaker"] == (min(speakers) if len(speakers) == 1 else -1)
-    # Each of the question's terms is a bit, so `|` gives those that a stretch of talk holds.
-    bits = held[around]
-    stretches = [np.bitwise_or.reduce(bits[_REACH - n : _REACH + n + 1]) for n in (0, 1, _REACH)]
-    in_conversation = np.zeros(rows["conversation"].max(initial=0) + 1, np.uint32)
-    np.bitwise_or.at(in_conversation, rows["conversation"], stretches[0])
-    stretches.append(in_conversation[rows["conversation"]])
-    shares = np.unpackbits(np.stack(stretches)[..., None].view(np.uint8), -1, bitorder="little")
-    covered = shares[..., : len(rarities)] @ rarities
+    covered = _coverage(term_bits[around], rows["conversation"], rarities)
     values = {
         **_spread("words", words[around], rows["conversation"]),
         "words_root": np.sqrt(words[ids]),
@@ -92,31 +91,45 @@ def signals_of(index: Index, question: Question, likeness: Floats | None) -> Sig
         "soon_after": soon_after[ids] if on_day.ndim else np.zeros(len(ids)),
         **traits,
         "length_squared": traits["length"] ** 2,
-        "tells_when": traits["time_words"] * bool(english.ASKS_WHEN.search(question.folded)),
+        "tells_when": traits["time_words"] * bool(english.ASKS_WHEN.search(question.plain)),
     }
-    if likeness is not None:
-        values |= _spread("meaning", likeness[around] / 4, rows["conversation"])
+    if similarity is not None:
+        values |= _spread("meaning", similarity[around] / 4, rows["conversation"])
     return Signals(ids, is_seed[ids], values)
+
+
+def _coverage(bits: NDArray[np.uint32], conversations: Ids, rarities: Floats) -> NDArray[Any]:
+    """The share of the question's terms in each message, near it, further off, and overall."""
+    # Each of the question's terms is a bit, so `|` gives those that any of several messages holds.
+    stretches = [np.bitwise_or.reduce(bits[_REACH - n : _REACH + n + 1]) for n in (0, 1, _REACH)]
+    in_conversation = np.zeros(conversations.max(initial=0) + 1, np.uint32)
+    np.bitwise_or.at(in_conversation, conversations, stretches[0])
+    stretches.append(in_conversation[conversations])
+    shares = np.unpackbits(np.stack(stretches)[..., None].view(np.uint8), -1, bitorder="little")
+    return shares[..., : len(rarities)] @ rarities
 
 
 def _word_scores(index: Index, terms: Iterable[str]) -> tuple[Floats, NDArray[np.uint32], Floats]:
     """Each message's BM25 score out of 1, the terms that it holds as bits, and their shares."""
     rarest = sorted(filter(index.frequency, terms), key=index.frequency)[:MAX_TERMS]
-    scores, held = np.zeros(len(index.said), np.float32), np.zeros(len(index.said), np.uint32)
+    scores, term_bits = (
+        np.zeros(len(index.messages), np.float32),
+        np.zeros(len(index.messages), np.uint32),
+    )
     rarities = np.zeros(len(rarest), np.float32)
     for bit, term in enumerate(rarest):
         ids, weights, rarities[bit] = index.matches(term)
         scores[ids] += weights * rarities[bit]
-        held[ids] |= 1 << bit
-    return scores / (scores.max() or 1), held, rarities / (rarities.sum() or 1)
+        term_bits[ids] |= 1 << bit
+    return scores / (scores.max() or 1), term_bits, rarities / (rarities.sum() or 1)
 
 
 def _dated(index: Index, question: Question) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Which messages are from a time that the question names, and from just after it."""
     within = after = np.zeros((), bool)
     years = range(max(index.first_year, index.last_year - 9), index.last_year + 1)
-    for first, last in list(english.periods_in(question.folded, years))[:20]:
-        days = index.rows["day"][: len(index.said)] * index.live
+    for first, last in list(english.periods_in(question.plain, years))[:20]:
+        days = index.rows["day"][: len(index.messages)] * index.live
         within = within | (days >= first) & (days <= last)
         after = after | (days > last) & (days <= last + _DAYS_TOLD_LATER)
     return within, after
@@ -136,7 +149,10 @@ def _around(index: Index, ids: Ids) -> Ids:
 
 
 def _spread(name: str, around: NDArray[Any], conversations: Ids) -> dict[str, Floats]:
-    """A subject is named once and then talked about, so a match vouches for what is near it."""
+    """The scores of each message's neighbours, and the best score in its conversation.
+
+    People name a subject once and then talk about it, so messages near a match are often relevant.
+    """
     best = np.zeros(conversations.max(initial=0) + 1, np.float32)
     np.maximum.at(best, conversations, around[_REACH])
     near = {f"{name}{at - _REACH:+}": row for at, row in enumerate(around)}

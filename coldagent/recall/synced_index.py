@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from coldagent.conversation.log import Snapshot
 from coldagent.prompt.framing import StoredMessage, messages_in
-from coldagent.recall.index import NOBODY, Floats, Ids, Index
+from coldagent.recall.index import NO_MESSAGE, Floats, Ids, Index
 from coldagent.recall.signals import Question, Signals, signals_of
 from coldagent.recall.vectors import Vectors
 from coldagent.runtime import Guard
@@ -19,7 +19,9 @@ Order = Callable[[Index, Signals], Ids]
 _SPARE_MESSAGES = 100
 
 
-class _Turn(NamedTuple):
+class _IndexedTurn(NamedTuple):
+    """An indexed turn links one version of a stored turn to the ids of its messages."""
+
     start: int
     version: str
     ids: range
@@ -27,45 +29,54 @@ class _Turn(NamedTuple):
 
 @dataclass
 class IndexedConversation:
-    """One conversation. A change replaces it, so it can be read without the lock."""
+    """An indexed conversation records which state of a stored conversation the index holds.
 
-    turns: list[_Turn]
+    A change of content replaces the object, so it can be read without the lock.
+    """
+
+    turns: list[_IndexedTurn]
     stamp: bytes | None
-    """None if the store's stamp cannot vouch for it."""
+    """The store's stamp for this state, or None if an equal stamp would not prove it current."""
     revision: int
     checked: int
-    """A tick from before the store last showed it to be so."""
+    """When this copy was last checked against the store: a counter's value as the check began."""
 
     def is_reached_by(self, snapshot: Snapshot) -> bool:
-        """Whether what came before the tail is here."""
+        """Whether this copy holds every turn before the snapshot, so the two leave no gap."""
         if snapshot.start == snapshot.first:
             return True
         if not (snapshot.turns and self.stamp and self.revision == snapshot.header.revision):
             return False
         at = self.index_at(snapshot.start)
-        return [turn[:2] for turn in self.turns[at : at + 1]] == [
-            (snapshot.start, snapshot.turns[0].version)
-        ]
+        if at == len(self.turns):
+            return False
+        turn = self.turns[at]
+        return turn.start == snapshot.start and turn.version == snapshot.turns[0].version
 
     def index_at(self, position: int) -> int:
         return bisect_left(self.turns, position, key=attrgetter("start"))
 
 
-NOTHING = IndexedConversation([], None, 0, -1)
+NOT_INDEXED = IndexedConversation([], None, 0, -1)
 
 
 class SyncedIndex:
-    """Its methods may take long, and are called through `locked`, off the event loop."""
+    """A synced index keeps an index of some conversations in step with the store.
+
+    Its methods may take long, so they are called through `locked`, off the event loop.
+    """
 
     def __init__(self) -> None:
         self._guard = Guard()
         self._reset(Vectors())
 
     def _reset(self, vectors: Vectors) -> None:
-        self.held: dict[str | None, IndexedConversation] = {}
+        self.conversations: dict[str | None, IndexedConversation] = {}
         self.is_complete = False
         """Whether it has seen every conversation that is older than the newest one it holds."""
-        self.index, self.vectors, self._embedded = Index(), vectors, 1
+        self.index = Index()
+        self.vectors = vectors
+        self._first_unembedded = 1
 
     @property
     def size(self) -> int:
@@ -75,17 +86,17 @@ class SyncedIndex:
         return self._guard.run(method, *args)
 
     def update(self, name: str | None, snapshot: Snapshot | None, tick: int) -> None:
-        """Make a conversation what a read that began at `tick` found. None is an empty one."""
-        old = self.held.get(name, NOTHING)
+        """Replace a conversation by what a read begun at `tick` found. None means it is empty."""
+        old = self.conversations.get(name, NOT_INDEXED)
         if tick < old.checked:
             return
         try:
             if snapshot and snapshot.turns:
-                self.held[name] = self._advanced(name, old, snapshot, tick)
+                self.conversations[name] = self._advanced(name, old, snapshot, tick)
             else:
                 self.index.remove(id_ for turn in old.turns for id_ in turn.ids)
-                self.held.pop(name, None)
-            if len(self.index.said) > 2 * self.index.count + _SPARE_MESSAGES:
+                self.conversations.pop(name, None)
+            if len(self.index.messages) > 2 * self.index.count + _SPARE_MESSAGES:
                 self._compact()
         except BaseException:  # such as an interrupt, which leaves it half changed
             self._reset(self.vectors)
@@ -94,37 +105,38 @@ class SyncedIndex:
     def unembedded(self) -> list[str]:
         """Point each message at its vector, and give the texts that have none yet."""
         index, missing = self.index, {}
-        for id_ in range(self._embedded, len(index.said)):
-            if said := index.said[id_]:
-                index.rows["vector"][id_] = row = self.vectors.row_of(said.text)
+        for id_ in range(self._first_unembedded, len(index.messages)):
+            if message := index.messages[id_]:
+                index.rows["vector"][id_] = row = self.vectors.row_of(message.text)
                 if not row:
-                    missing[said.text] = id_
+                    missing[message.text] = id_
             if not missing:
-                self._embedded = id_ + 1
+                self._first_unembedded = id_ + 1
         return list(missing)
 
-    def learn(self, texts: Sequence[str], vectors: Sequence[Sequence[float]]) -> None:
+    def add_vectors(self, texts: Sequence[str], vectors: Sequence[Sequence[float]]) -> None:
         self.vectors.add(texts, vectors)
 
-    def signals(self, question: Question, meaning: Sequence[float] | None) -> Signals:
+    def signals(self, question: Question, query_vector: Sequence[float] | None) -> Signals:
         index = self.index
-        likeness: Floats | None = None
-        if meaning is not None:
+        similarity: Floats | None = None
+        if query_vector is not None:
             self.unembedded()
-            rows = index.rows["vector"][: len(index.said)] * index.live
-            likeness = self.vectors.likeness(meaning, rows)
-        return signals_of(index, question, likeness)
+            rows = index.rows["vector"][: len(index.messages)] * index.live
+            similarity = self.vectors.similarity(query_vector, rows)
+        return signals_of(index, question, similarity)
 
     def search(
-        self, question: Question, meaning: Sequence[float] | None, order: Order, since: int
+        self, question: Question, query_vector: Sequence[float] | None, order: Order, since: int
     ) -> tuple[list[StoredMessage], dict[str | None, IndexedConversation]]:
         """What is found, and those of its conversations that were last checked before `since`."""
         if not self.index.count:
             return [], {}
-        ids = order(self.index, self.signals(question, meaning)).tolist()
-        found = list(filter(None, map(self.index.said.__getitem__, ids)))
-        names = {said.conversation for said in found}
-        return found, {name: held for name in names if (held := self.held[name]).checked < since}
+        ids = order(self.index, self.signals(question, query_vector)).tolist()
+        found = list(filter(None, map(self.index.messages.__getitem__, ids)))
+        names = {message.conversation for message in found}
+        indexed = self.conversations
+        return found, {name: indexed[name] for name in names if indexed[name].checked < since}
 
     def _advanced(
         self, name: str | None, old: IndexedConversation, snapshot: Snapshot, tick: int
@@ -133,7 +145,7 @@ class SyncedIndex:
         first = old.index_at(snapshot.first if is_whole else snapshot.start)
         end, same = old.index_at(snapshot.start), 0
         for known, turn in zip(old.turns[end:], snapshot.turns, strict=False):
-            if known[:2] != (turn.start, turn.version):
+            if (known.start, known.version) != (turn.start, turn.version):
                 break
             same += 1
         kept = old.turns[first : end + same]
@@ -146,23 +158,25 @@ class SyncedIndex:
         return IndexedConversation(self._extended(kept, new), stamp, snapshot.header.revision, tick)
 
     def _extended(
-        self, turns: list[_Turn], new: list[tuple[int, str, list[StoredMessage]]]
-    ) -> list[_Turn]:
-        before = next((turn.ids[-1] for turn in reversed(turns) if turn.ids), NOBODY)
-        at = self.index.add([each for *_, said in new for each in said], before).start
-        for start, version, said in new:
-            turns.append(_Turn(start, version, range(at, at := at + len(said))))
+        self, turns: list[_IndexedTurn], new: list[tuple[int, str, list[StoredMessage]]]
+    ) -> list[_IndexedTurn]:
+        before = next((turn.ids[-1] for turn in reversed(turns) if turn.ids), NO_MESSAGE)
+        at = self.index.add([each for *_, messages in new for each in messages], before).start
+        for start, version, messages in new:
+            turns.append(_IndexedTurn(start, version, range(at, at + len(messages))))
+            at += len(messages)
         return turns
 
     def _compact(self) -> None:
-        said, held = self.index.said, dict(self.held)
-        self.index, self._embedded = Index(), 1
-        self.vectors = self.vectors.only(each.text for each in said if each)
-        for name, old in held.items():
+        """Rebuild the index without the rows of removed messages."""
+        messages, conversations = self.index.messages, dict(self.conversations)
+        self.index, self._first_unembedded = Index(), 1
+        self.vectors = self.vectors.only(each.text for each in messages if each)
+        for name, old in conversations.items():
             turns = [
-                (start, version, list(filter(None, said[ids.start : ids.stop])))
+                (start, version, list(filter(None, messages[ids.start : ids.stop])))
                 for start, version, ids in old.turns
             ]
-            self.held[name] = IndexedConversation(
+            self.conversations[name] = IndexedConversation(
                 self._extended([], turns), old.stamp, old.revision, old.checked
             )

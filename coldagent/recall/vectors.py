@@ -17,7 +17,7 @@ _BYTES_PER_KEY = 100
 
 
 class Vectors:
-    """One for each distinct text. Row 0 stands for a text that has none yet."""
+    """This table holds a vector for each distinct text; row 0 stands for a text without one."""
 
     def __init__(self) -> None:
         self._rows: dict[int, int] = {}
@@ -42,14 +42,14 @@ class Vectors:
         kept.add(known, self._matrix[[self.row_of(text) for text in known]])
         return kept
 
-    def likeness(self, query: Sequence[float], rows: Ids) -> Floats | None:
-        """In standard deviations from the mean, since each model has a scale of its own."""
+    def similarity(self, query: Sequence[float], rows: Ids) -> Floats | None:
+        """Each row's similarity to the query, in standard deviations, as models' scales differ."""
         if not rows.any():
             return None
         cosines = (self._matrix[: len(self._rows) + 1] @ _unit(query))[rows]
         known = cosines[rows > 0]
-        likeness: Floats = (cosines - known.mean()) / (known.std() + 1e-3) * (rows > 0)
-        return likeness
+        similarity: Floats = (cosines - known.mean()) / (known.std() + 1e-3) * (rows > 0)
+        return similarity
 
 
 def _unit(vectors: Any) -> Floats:
@@ -59,7 +59,10 @@ def _unit(vectors: Any) -> Floats:
 
 
 class WordLlama(Embeddings):
-    """The mean of a text's token vectors. The package's own loader would use the network."""
+    """This model embeds a text as the sum of its tokens' WordLlama vectors.
+
+    It reads the package's files itself, because the package's loader would use the network.
+    """
 
     def __init__(self) -> None:
         load_file = require("safetensors.numpy", "semantic").load_file
