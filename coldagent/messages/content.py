@@ -25,7 +25,7 @@ _OUT_OF_TOKENS = {
     "model_context_window_exceeded",
     "model_length",
 }
-_REFUSALS = {
+_WITHHELD_REASONS = {
     *("content_filter", "refusal"),
     *("blocklist", "prohibited_content", "recitation", "safety", "spii"),  # Gemini
 }
@@ -56,10 +56,13 @@ def as_json(value: object) -> str:
 
 
 def sendable(message: M) -> M:
+    """The message with well-formed text in its content and tool calls."""
     calls = vars(message).get("tool_calls")
     if not calls and isinstance(message.content, str) and message.content.isascii():
         return message
-    fields = {"content": message.content, **({"tool_calls": calls} if calls else {})}
+    fields = {"content": message.content}
+    if calls:
+        fields["tool_calls"] = calls
     return message.model_copy(update=repaired(fields))
 
 
@@ -93,21 +96,21 @@ def ran_out_of_tokens(reply: AIMessage) -> bool:
 
 
 def refusal_in(reply: AIMessage) -> str | None:
-    """The provider's word for it, if the model declined or a filter stopped it."""
+    """The provider's reason, if the model declined or a filter withheld the reply."""
     metadata = reply.response_metadata
     if blocked := (metadata.get("prompt_feedback") or {}).get("block_reason"):
         return str(blocked)
     reasons = finish_reason(reply), metadata.get("normalized_finish_reason")
-    named = next((reason for reason in reasons if str(reason).lower() in _REFUSALS), None)
+    named = next((reason for reason in reasons if str(reason).lower() in _WITHHELD_REASONS), None)
     return named or ("refusal" if reply.additional_kwargs.get("refusal") else None)
 
 
 def reasoning_of(message: BaseMessage) -> str:
-    blocks = (
-        (b for b in message.content if isinstance(b, dict)) if type(message.content) is list else ()
-    )
+    blocks = message.content if isinstance(message.content, list) else []
     texts = [message.additional_kwargs.get("reasoning_content")]
-    for block in (block for block in blocks if block.get("type") in _REASONING_BLOCKS):
+    for block in blocks:
+        if not isinstance(block, dict) or block.get("type") not in _REASONING_BLOCKS:
+            continue
         parts = block.get("summary") or block.get("thinking") or block.get("reasoning")
         texts += [part.get("text") for part in parts] if isinstance(parts, list) else [parts]
     return "".join(text for text in texts if isinstance(text, str))
@@ -151,7 +154,7 @@ def _is_media(block: Block) -> bool:
 
 
 def without_reasoning(message: M) -> M:
-    """As it is sent once its turn is over."""
+    """The message without any reasoning, as it is sent once its turn is over."""
     if not _REASONING_KEYS.isdisjoint(extras := message.additional_kwargs):
         kept = {key: extras[key] for key in extras if key not in _REASONING_KEYS}
         message = message.model_copy(update={"additional_kwargs": kept})

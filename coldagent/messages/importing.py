@@ -113,17 +113,19 @@ def _read(item: Any) -> Iterator[BaseMessage]:
     if isinstance(item, BaseModel) and not isinstance(item, BaseMessage):
         item = item.model_dump(exclude_none=True)  # an SDK's object
     if not isinstance(item, Mapping) or "lc" in item:
-        yield from _plain(convert_to_messages([cast("Any", item)])[0])
+        yield from _from_langchain(convert_to_messages([cast("Any", item)])[0])
     elif "data" in item:
-        yield from _plain(messages_from_dict([dict(item)])[0])
+        yield from _from_langchain(messages_from_dict([dict(item)])[0])
     elif "type" in item and "additional_kwargs" in item:  # LangChain's model_dump
-        yield from _plain(messages_from_dict([{"type": item["type"], "data": dict(item)}])[0])
+        yield from _from_langchain(
+            messages_from_dict([{"type": item["type"], "data": dict(item)}])[0]
+        )
     else:
         for each in _chat_messages(dict(item)):
             yield from _from_wire(each)
 
 
-def _plain(message: BaseMessage) -> Iterator[BaseMessage]:
+def _from_langchain(message: BaseMessage) -> Iterator[BaseMessage]:
     message = message_chunk_to_message(message)
     extras = message.additional_kwargs
     if isinstance(message, ChatMessage):
@@ -133,17 +135,19 @@ def _plain(message: BaseMessage) -> Iterator[BaseMessage]:
         else:  # another speaker, for whom no provider has a role
             yield with_preface(HumanMessage(message.content, id=message.id), f"{message.role}: ")
     elif isinstance(message, AIMessage) and extras.get("function_call") and not calls_of(message):
-        said = {"role": "ai", "content": message.content, "id": message.id}
-        yield from _from_wire({**said, "function_call": extras["function_call"]})
+        fields = {"role": "ai", "content": message.content, "id": message.id}
+        yield from _from_wire({**fields, "function_call": extras["function_call"]})
     else:
         yield message
 
 
 def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
-    """From a message of OpenAI's or Anthropic's."""
+    """Convert a message in OpenAI's or Anthropic's format."""
     role = item["role"]
     content = item.get("content") or item.get("refusal") or item.get("audio", {}).get("transcript")
-    calls = [*item.get("tool_calls", ()), *filter(None, [item.get("function_call")])]
+    calls = list(item.get("tool_calls", ()))
+    if item.get("function_call"):
+        calls.append(item["function_call"])
     if isinstance(content, list):
         blocks, content = content, []
         for block in blocks:
@@ -154,7 +158,7 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
             elif kind == "tool_use":
                 calls.append({**block, "args": block["input"]})
             else:
-                content.append(_standard(block))
+                content.append(_standard_block(block))
         if blocks and not content and not calls:
             return
     fields: dict[str, Any] = {
@@ -175,7 +179,7 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
     yield from convert_to_messages([{"role": role, "content": content or "", **fields}])
 
 
-def _standard(block: Block) -> Block:
+def _standard_block(block: Block) -> Block:
     if isinstance(block, dict) and block.get("type") in _TEXT_KEYS:
         return {"type": "text", "text": block[_TEXT_KEYS[block["type"]]]}
     if isinstance(block, dict) and block.get("type") == "input_image" and block.get("image_url"):
@@ -256,9 +260,9 @@ def _output(item: Item) -> Any:
 
 
 def _from_parts(item: Item) -> Iterator[Item]:
-    """From a message of Vercel's AI SDK, or one of Gemini's that holds only text."""
+    """Convert a message of Vercel's AI SDK, or one of Gemini's that holds only text."""
     role = "assistant" if item["role"] == "model" else item["role"]
-    said: Item = {key: item[key] for key in ("name", "id") if key in item}
+    fields: Item = {key: item[key] for key in ("name", "id") if key in item}
     blocks: list[Item] = []
     for part in item["parts"]:
         kind = part.get("type", "text")
@@ -283,7 +287,7 @@ def _from_parts(item: Item) -> Iterator[Item]:
         else:
             raise ValueError("an unknown part")
     if blocks:
-        yield {**said, "role": role, "content": blocks}
+        yield {**fields, "role": role, "content": blocks}
 
 
 def _file(part: Item) -> Item:

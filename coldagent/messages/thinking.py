@@ -12,36 +12,44 @@ _SAVED_BLOCK = re.compile(
 
 
 class ThinkSplitter:
-    """Parts reasoning from answer in the same way, wherever the text is cut into pieces."""
+    """A splitter separates reasoning from answer in a stream, wherever its pieces are cut."""
 
     def __init__(self) -> None:
         self.is_answering = False
-        self._held, self._is_thinking, self._has_thought = "", False, False
+        self._pending = ""
+        """Text that may be the start of a tag."""
+        self._is_thinking = False
+        self._has_thought = False
 
     def feed(self, piece: str) -> tuple[str, str]:
-        """The reasoning and the answer that are certain now."""
+        """Take the next piece, and give the reasoning and the answer that are now certain."""
         if self.is_answering:
             return "", piece
-        text, reasoning = self._held + piece, ""
+        text, reasoning = self._pending + piece, ""
         if not self._is_thinking and not self._has_thought:
-            if _OPEN.startswith(start := text.lstrip()) and start != _OPEN:
-                self._held = text
+            start = text.lstrip()
+            if _OPEN.startswith(start) and start != _OPEN:
+                self._pending = text
                 return "", ""
             if start.startswith(_OPEN):
                 text, self._is_thinking = start.removeprefix(_OPEN), True
         if self._is_thinking:
             reasoning, closed, text = text.partition(_CLOSE)
             if not closed:
-                held = next(n for n in range(len(_CLOSE), -1, -1) if reasoning.endswith(_CLOSE[:n]))
-                self._held = reasoning[len(reasoning) - held :]
-                return reasoning[: len(reasoning) - held], ""
+                partial = next(
+                    n for n in range(len(_CLOSE), -1, -1) if reasoning.endswith(_CLOSE[:n])
+                )
+                self._pending = reasoning[len(reasoning) - partial :]
+                return reasoning[: len(reasoning) - partial], ""
             self._is_thinking, self._has_thought = False, True
-        text, self._held = text.lstrip() if self._has_thought else text, ""
+        if self._has_thought:
+            text = text.lstrip()
+        self._pending = ""
         self.is_answering = bool(text)
         return reasoning, text
 
     def finish(self) -> tuple[str, str]:
-        return (self._held, "") if self._is_thinking else ("", self._held)
+        return (self._pending, "") if self._is_thinking else ("", self._pending)
 
 
 def answer_in(text: str) -> str:
@@ -56,5 +64,7 @@ def saved_answer_in(text: str) -> str:
     """
     steps, start = "", 0
     while block := _SAVED_BLOCK.match(text, start):
-        steps, start = steps + (block[0] if block["step"] else ""), block.end()
+        if block["step"]:
+            steps += block[0]
+        start = block.end()
     return steps + text[start:]

@@ -1,1 +1,1 @@
-"""Plain text: its words, what is known of languages, and redaction."""
+"""Working on plain text: splitting it into words for search, and removing secrets from it."""

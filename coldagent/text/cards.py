@@ -75,7 +75,7 @@ def _run_without_cards(match: re.Match[str]) -> str:
 
 
 def _marked(run: str, cards: list[Span]) -> str:
-    """Of readings that overlap, the first gets the mark, and the digits of all of them go."""
+    """Hide the digits of every card. Cards that overlap share one mark."""
     parts: list[str] = []
     marked_to = hidden_to = 0
     for start, end in sorted(cards, key=lambda card: (card[0], -card[1])):

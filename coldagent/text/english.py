@@ -16,7 +16,7 @@ STOP_WORDS = frozenset(
     will with would wouldn you your yours yourself
     """.split()  # noqa: SIM905
 )
-# A message made of nothing else asks for nothing from the past, unless it asks about oneself.
+# A message of only these words skips recall, unless the user asks about themselves.
 PLEASANTRIES = """
     absolutely afternoon agree ah aha ahead alright amazing anyway appreciate awesome bad brilliant
     bye care carry catch cheers clear continue cool correct course day definitely done elaborate
@@ -64,7 +64,7 @@ _DAY_FIRST = re.compile(r"\b(\d\d?)[./](\d\d?)[./](\d{4})\b")
 
 
 def periods_in(text: str, years: range) -> Iterator[tuple[int, int]]:
-    """The first and last ordinal of each day or month that the folded text names."""
+    """The first and last ordinal of each day or month that the lower-case text names."""
     named = [tuple(map(int, parts)) for parts in _ISO.findall(text)]
     for one, other, year in _DAY_FIRST.findall(text):  # either may be the month
         named += [(int(year), int(other), int(one)), (int(year), int(one), int(other))]

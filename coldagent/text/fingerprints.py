@@ -10,7 +10,7 @@ import os
 
 
 def fingerprint(real: object, redacted: object) -> str:
-    """Empty if redaction changed nothing."""
+    """A salted hash of `real`, or an empty string if redaction changed nothing."""
     return "" if real == redacted else _hashed(real, os.urandom(16).hex())
 
 

@@ -86,7 +86,7 @@ def _without_matches(pattern: re.Pattern[str], text: str) -> str:
 
 
 class Redactor:
-    """Applies an agent's `redact` rules to text, to an app's data and to messages."""
+    """A redactor applies an agent's `redact` rules to text, to an app's data and to messages."""
 
     def __init__(self, rules: list[Rule]) -> None:
         self._rules = rules

@@ -25,7 +25,7 @@ _WORD = re.compile(
 
 
 def folded(text: str) -> str:
-    """Without case, accents, or forms such as full-width letters."""
+    """The text without case, accents, or forms such as full-width letters."""
     if text.isascii():
         return text.lower()
     # `normalize` sorts each run of marks in quadratic time. No real word has a run this long.
@@ -36,7 +36,7 @@ def folded(text: str) -> str:
 
 
 def searchable(text: str) -> str:
-    """Folded, with unspaced scripts as overlapping pairs, and Han also as single characters."""
+    """The plain text, with unspaced scripts as overlapping pairs, and Han also one by one."""
 
     def pairs(match: re.Match[str]) -> str:
         run = match[0]
@@ -62,6 +62,6 @@ def _term(word: str) -> str:
 
 
 def query_in(text: str) -> str:
-    """Around a long paste, the question is at one end."""
+    """The text to search for: both ends of a long one, where a question about a paste is."""
     half = SEARCHED_CHARACTERS // 2
     return f"{text[:half]}\n{text[-half:]}" if len(text) > SEARCHED_CHARACTERS else text
