@@ -17,9 +17,8 @@ from langchain_core.runnables import (
 from coldagent import flow
 from coldagent import notebook as display
 from coldagent.chat_model import ChatModel
-from coldagent.config.arguments import AgentArguments
 from coldagent.config.context import Context
-from coldagent.config.sections import AgentKeys
+from coldagent.config.sections import AgentArguments, AgentKeys
 from coldagent.config.settings import Settings
 from coldagent.errors import ConfigError, RequestError
 from coldagent.memory.api import Memory

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coldagent import Agent, ChatModel, ConfigError, Settings
-from coldagent.config.arguments import AgentArguments
-from coldagent.config.sections import AgentKeys
+from coldagent.config.sections import AgentArguments, AgentKeys
 from coldagent.testing import ScriptedChatModel
 from tests.support.helpers import scripted, stored
 

@@ -114,3 +114,12 @@ def _sentence(place: Iterable[object], problem: str) -> str:
     if not problem.endswith((".", "?")):
         problem += "."
     return f"{where}: {problem}" if where else problem
+
+
+def without_secrets(url: str) -> str:
+    """The scheme, host and path. Cut by hand, as a password may hold `/`, `?` or `#` unescaped."""
+    scheme, _, rest = url.partition("://")
+    login, _, place = rest.rpartition("@")
+    if "?" in login:  # the "@" may belong to a password in the query
+        return f"{scheme}://..."
+    return f"{scheme}://{place.partition('?')[0].partition('#')[0]}"

@@ -1,12 +1,12 @@
 """Every key that a model, an agent, its memory and its tools accept."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from math import inf
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypedDict, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -257,3 +257,20 @@ class MCPKeys(Keys):
         if (self.transport is None) == (self.config_file is None):
             raise ValueError("give either transport or config_file")
         return self
+
+
+class AgentArguments(TypedDict, total=False):
+    """These are the keyword arguments that `Agent` accepts."""
+
+    chat_model: object
+    chat_memory: Mapping[str, Any] | bool | None
+    system_message: str | None
+    name: str | None
+    tools: Sequence[object]
+    approve_tool: Callable[..., object] | str | None
+    needs_approval: Sequence[object] | Callable[..., object] | str
+    max_tool_rounds: int
+    input_guardrails: Sequence[object]
+    output_guardrails: Sequence[object]
+    retriever: object
+    streaming_handler: object

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
+from langchain_core.messages import AIMessage
+
 from coldagent.config import dotted
 from coldagent.config.keys import Keys, one_of
 from coldagent.errors import ConfigError, GuardrailError
 from coldagent.flow import Flow, call
-from coldagent.messages.content import well_formed
+from coldagent.messages.content import finish_reason, text_of, well_formed
 from coldagent.request import Caller, caller_parameter
+from coldagent.turn.schema import MismatchError, Schema
 
 
 class _Verdict(Keys):
@@ -64,3 +67,38 @@ class Guardrails:
                 again = verdict.reprompt_message or verdict.message or "Answer in another way."
                 return Rejection(blocked, again if verdict.result == "failure" else None)
         return text
+
+
+class Answer(NamedTuple):
+    """An answer is a reply that has passed its checks, with the data that the schema read."""
+
+    message: AIMessage
+    data: Any = None
+
+
+def review(
+    reply: AIMessage, guardrails: Guardrails, schema: Schema | None, caller: Caller
+) -> Flow[Answer | Rejection]:
+    data = None
+    text = yield from guardrails.screen(text_of(reply), caller)
+    if isinstance(text, Rejection):
+        return text
+    if schema:
+        try:
+            text, data = schema.read(text)
+        except MismatchError as mismatch:
+            error = GuardrailError("The reply did not match the schema. See this error's .reason.")
+            error.reason = str(mismatch)
+            return Rejection(error, f"That does not match the schema. {error.reason}")
+    return Answer(reply if text == text_of(reply) else _reworded(reply, text), data)
+
+
+def _reworded(reply: AIMessage, text: str) -> AIMessage:
+    """A new message, since reasoning or log probabilities could repeat the replaced text."""
+    metadata = {
+        "model_name": reply.response_metadata.get("model_name"),
+        "finish_reason": finish_reason(reply),
+    }
+    return AIMessage(
+        text, id=reply.id, usage_metadata=reply.usage_metadata, response_metadata=metadata
+    )

@@ -17,9 +17,9 @@ from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
 from coldagent.response import Status
 from coldagent.turn.blueprint import AgentBlueprint
+from coldagent.turn.guardrails import Answer, review
 from coldagent.turn.handler import notify
 from coldagent.turn.retrying import retry_with_smaller_prompt
-from coldagent.turn.review import Answer, review
 from coldagent.turn.schema import Schema
 from coldagent.turn.state import TurnState
 from coldagent.turn.stop import Stop, StoppedError

@@ -15,7 +15,7 @@ from math import ceil, inf
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
-from coldagent.config.urls import without_secrets
+from coldagent.config.keys import without_secrets
 from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, threaded
 from coldagent.runtime import KeyedLocks, PerProcess, require

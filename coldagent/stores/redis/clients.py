@@ -14,8 +14,7 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.client import NEVER_DECODE
 from redis.connection import URL_QUERY_ARGUMENT_PARSERS, parse_url
 
-from coldagent.config.keys import suggest
-from coldagent.config.urls import without_secrets
+from coldagent.config.keys import suggest, without_secrets
 from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, either
 from coldagent.runtime import PerLoop, PerProcess

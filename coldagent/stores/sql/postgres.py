@@ -18,7 +18,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict, timeout_from_conninfo
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
-from coldagent.config.urls import without_secrets
+from coldagent.config.keys import without_secrets
 from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, arun, either, run, threaded
 from coldagent.private_names import needed_for

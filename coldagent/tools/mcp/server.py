@@ -15,8 +15,8 @@ from mcp import MCPError, SessionNotFoundError, types
 from mcp.client.subscriptions import ListenNotSupportedError
 from mcp.shared._httpx_utils import create_mcp_http_client
 
+from coldagent.config.keys import without_secrets
 from coldagent.config.sections import MCPKeys
-from coldagent.config.urls import without_secrets
 from coldagent.errors import ToolError
 from coldagent.tools.mcp.config import ServerConfig
 from coldagent.tools.mcp.forms import content_of
