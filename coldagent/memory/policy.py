@@ -16,7 +16,6 @@ from coldagent.conversation.writing import change
 from coldagent.flow import Flow
 from coldagent.memory.summary import Summarizer
 from coldagent.memory.write_planner import Stored, WritePlanner, header_cut_at
-from coldagent.memory.write_planner import default_title_of as default_title_of
 from coldagent.messages.content import text_of
 from coldagent.prompt.budget import Budget, Prompt, PromptParts, WindowEdge
 from coldagent.prompt.measures import Tokens

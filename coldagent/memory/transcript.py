@@ -9,7 +9,7 @@ from coldagent.conversation.writing import change
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
-from coldagent.memory.policy import default_title_of
+from coldagent.memory.write_planner import default_title_of
 from coldagent.messages.content import well_formed
 from coldagent.request import checked_metadata, id_text
 from coldagent.response import Conversation, Turn
