@@ -26,7 +26,10 @@ _RESERVATION_SECONDS = 2
 
 
 def change(log: Log, snapshot: Snapshot, plan: Plan, reread: Read) -> Flow[bool]:
-    """Plan a write until the store takes it. False if there is nothing to write."""
+    """Send the write that `plan` makes, and read and plan again while the store rejects it.
+
+    Returns False if `plan` finds nothing to write.
+    """
     for rejections, _ in enumerate(log.attempts()):
         is_busy = rejections >= _REJECTIONS_BEFORE_RESERVING and log.store.can_trim
         if rejections and not is_busy:

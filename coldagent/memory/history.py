@@ -33,9 +33,11 @@ class History(BaseChatMessageHistory):
         self.is_anonymous, self.member = is_anonymous, log.address.member
 
     def load(self, before: str | None = None) -> Flow[Snapshot]:
+        """Read enough history for the next turn, or for one that replaces the turn `before`."""
         return self.policy.read(self.log, before)
 
     def save(self, pending_write: PendingWrite) -> Flow[Stored | None]:
+        """Store the turns. Return None if the conversation was erased meanwhile."""
         return self.policy.add(self.log, pending_write)
 
     def turns_from(

@@ -1,4 +1,7 @@
-"""Answering the calls that a stored turn waits on."""
+"""Applying the user's approvals and declines to the calls that a stored turn waits on.
+
+`Toolbox.verdict` decides which calls need approval, and `ToolRounds` runs the approved ones.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +13,7 @@ from coldagent.conversation.turn import StoredTurn
 from coldagent.errors import RequestError
 
 Answers = Mapping[str, bool | str]
+"""For each call's id: True to approve it, and False or a reason to decline it."""
 
 
 def nothing_waits() -> RequestError:
@@ -27,6 +31,8 @@ def turn_waiting_for(answers: Answers, turns: Sequence[StoredTurn]) -> StoredTur
 
 
 def answered(steps: Sequence[BaseMessage], answers: Answers) -> list[BaseMessage]:
+    """The steps with each answered call marked as approved or declined. Nothing runs yet."""
+
     def answer(call: Call) -> Call:
         if not (needs_answer(call) and call.id in answers):
             return call

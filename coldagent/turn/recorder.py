@@ -1,4 +1,8 @@
-"""Storing a running turn: before each round of tools, after it, and when the turn ends."""
+"""Storing a running turn: before each round of tools, after it, and when the turn ends.
+
+A turn that is still running is stored with the status "interrupted", which stays true if the
+process dies. Every save goes through `Recorder._save`.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -55,12 +59,16 @@ class Recorder:
         self._answer: AIMessage | None = None
 
     def before_round(self, steps: list[BaseMessage]) -> Flow[None]:
-        """Raises if the calls must not run: the store is down, or another request has the turn."""
+        """Save the turn before its calls run.
+
+        Raises if they must not run: the store is down, or another request has the turn.
+        """
         if self._can_rewrite:
             yield from self._claim(steps)
         self._has_started_calls = True
 
     def after_round(self) -> Flow[None]:
+        """Save the results of a round of calls."""
         steps = self._start.state.steps
         if not self._can_rewrite:
             return
@@ -120,6 +128,7 @@ class Recorder:
         status: Status,
         config: RunnableConfig,
     ) -> Flow[StoredTurn | None]:
+        """Write the turn. If another request took it over, add only the results, and raise."""
         try:
             return (yield from self._write(steps, answer, status, config))
         except StaleError:
@@ -134,6 +143,7 @@ class Recorder:
         status: Status,
         config: RunnableConfig,
     ) -> Flow[StoredTurn | None]:
+        """Write the turn. An agent that runs as a tool also hands its steps to its parent."""
         if self._parent and self._parent.delegation:  # the parent's turn waits in its place
             self._parent.delegation.steps = self._form.steps(steps)
             if pending(steps) and not self._has_started_calls:
@@ -147,6 +157,7 @@ class Recorder:
         status: Status,
         config: RunnableConfig,
     ) -> Flow[StoredTurn | None]:
+        """Build the stored turn, summarise what leaves the window, and save both."""
         history, parent, pending_write = self._history, self._parent, self._pending_write
         can_wait = not (parent and parent.delegation)
         if not history or (parent and (yield from parent.was_erased())):
@@ -176,6 +187,7 @@ class Recorder:
     def _save(
         self, history: History, pending_write: PendingWrite, answer: AIMessage | None
     ) -> Flow[StoredTurn | None]:
+        """Send the write to the store, and keep what the next write needs to replace it."""
         try:
             stored = yield from history.save(pending_write)
         except StoreError:

@@ -1,4 +1,4 @@
-"""Answering the model's tool calls."""
+"""Running the model's tool calls, and pausing those that need the user's approval."""
 
 from __future__ import annotations
 
@@ -55,9 +55,9 @@ class ToolRounds:
     def begin(
         self, reply: AIMessage, broken: Collection[str], config: RunnableConfig
     ) -> Emitting[Event, None]:
-        """Answer a reply's calls. `broken` has the provider's ids of those with bad arguments."""
+        """Run a reply's calls. `broken` has the provider's ids of those with bad arguments."""
         calls = self.state.begin_round(reply, self.as_parent.redactor)
-        return self._answer(calls, config, broken)
+        return self._run_round(calls, config, broken)
 
     def resume(self, config: RunnableConfig) -> Emitting[Event, None]:
         """Finish the round that the user's approval, or a graph's `interrupt()`, had paused."""
@@ -72,14 +72,14 @@ class ToolRounds:
             calls = [call for call in calls if call.task or call.was_skipped]
         else:
             calls = [call for call in calls if call.state in ("approved", "declined")]
-        yield from self._answer(calls, config)
+        yield from self._run_round(calls, config)
 
-    def _answer(
+    def _run_round(
         self, asked: list[Call], config: RunnableConfig, broken: Collection[str] = ()
     ) -> Emitting[Event, None]:
         calls, executions = list[Call](), dict[int, ToolExecution]()
         for call in asked:  # one at a time, as a person may be asked
-            decided = yield from self._result_without_running(call, broken)
+            decided = yield from self._decide(call, broken)
             if decided is not None:
                 call = decided
                 self.state.update(call)
@@ -87,7 +87,7 @@ class ToolRounds:
                 calls.append(call)
                 yield ToolCallEvent(call.id, call.name, call.arguments)
 
-        def answer_one(call: Call) -> Flow[ToolResultEvent | None]:
+        def finish_one(call: Call) -> Flow[ToolResultEvent | None]:
             exception = None
             if _is_to_run(call):
                 call, exception = yield from self._run(call, calls, config)
@@ -105,14 +105,17 @@ class ToolRounds:
                 if self.stop and self.stop.is_set:
                     raise StoppedError
                 yield from self._start([call for call in batch if _is_to_run(call)])
-                yield from parallel([answer_one(call) for call in batch])
+                yield from parallel([finish_one(call) for call in batch])
         finally:
             self.executions += [executions[at] for at in sorted(executions)]
         if not pending(self.state.steps):  # a turn that must wait is stored next anyway
             yield from self.recorder.after_round()
 
-    def _result_without_running(self, call: Call, broken: Collection[str]) -> Flow[Call | None]:
-        """The call with its result, or waiting for approval. None if it is ready as it is."""
+    def _decide(self, call: Call, broken: Collection[str]) -> Flow[Call | None]:
+        """Decide whether a call runs, waits for approval, or gets a result without running.
+
+        Returns the call with that decision, or None if the user has already decided.
+        """
         as_parent, asked = self.as_parent, call.as_asked
         if call.state in ("approved", "declined"):
             return None
