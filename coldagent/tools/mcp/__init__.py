@@ -1,1 +1,1 @@
-"""Tools from Model Context Protocol servers."""
+"""This package connects to Model Context Protocol servers and offers their tools."""

@@ -1,4 +1,4 @@
-"""`MCPClient`: MCP servers' tools, over connections that last."""
+"""`MCPClient` offers MCP servers' tools, and keeps its connections open between calls."""
 
 import asyncio
 import atexit
@@ -24,13 +24,14 @@ if TYPE_CHECKING:
     from coldagent.tools.mcp.server import Server
 
 T = TypeVar("T")
-_DESCRIBED = {"name", "annotations", "meta"}
+_METADATA_FIELDS = {"name", "annotations", "meta"}
 
 
 class MCPClient:
-    """The tools of one or more MCP servers, and a context manager that calls `close`.
+    """An MCP client lists and calls the tools of one or more MCP servers.
 
-    It connects on first use, and again after a server dies or hangs, or after `close`.
+    It connects on first use, and again after a server dies or hangs, or after `close`. As a
+    context manager, it calls `close` on exit.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class MCPClient:
         server = require("coldagent.tools.mcp.server", "mcp").Server
         self._session = PerProcess(lambda: _Session([server(c, given) for c in self._configs]))
         self._lock = PerProcess(threading.Lock)
+        # The last listing and the tools made from it, in one value so that threads see both.
         self._known: tuple[list[tuple[int, Tool]], list[BaseTool]] = [], []
 
     def _list_tools(self) -> Flow[list[BaseTool]]:
@@ -61,7 +63,8 @@ class MCPClient:
     def _call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Flow[str]:
         """The tool's result as text. A failure is a `ToolError`."""
         tools = yield from self._list_tools()
-        if len(found := named(name, tools)) != 1:
+        found = named(name, tools)
+        if len(found) != 1:
             hint = suggest(name, [tool.name for tool in found or tools])
             raise ToolError(f"No MCP tool is named '{name}'. {hint}")
         tool = found[0]
@@ -88,6 +91,7 @@ class MCPClient:
         self.close()
 
     def _proxy(self, name: str, index: int, tool: "Tool") -> BaseTool:
+        """A LangChain tool that calls `tool` on the server at `index`."""
         from coldagent.tools.mcp.schemas import parameters
 
         def work(arguments: dict[str, Any]) -> Callable[[_Session], Awaitable[Any]]:
@@ -106,7 +110,9 @@ class MCPClient:
             func=call,
             coroutine=acall,
             handle_tool_error=True,
-            metadata={"mcp": {"tool": tool.model_dump(include=_DESCRIBED, exclude_none=True)}},
+            metadata={
+                "mcp": {"tool": tool.model_dump(include=_METADATA_FIELDS, exclude_none=True)}
+            },
         )
 
     def _open(self) -> "_Session":
@@ -123,15 +129,15 @@ class MCPClient:
 
 
 def named(name: str, tools: list[BaseTool]) -> list[BaseTool]:
-    """The MCP tools that their server gives this name, or else the one that the model knows so."""
-    theirs = [
+    """Find tools by their name on the server, or else by the name that the model sees."""
+    by_server_name = [
         tool for tool in tools if tool.metadata and tool.metadata["mcp"]["tool"]["name"] == name
     ]
-    return theirs or [tool for tool in tools if tool.name == name]
+    return by_server_name or [tool for tool in tools if tool.name == name]
 
 
 class _RemoteTool(StructuredTool):
-    """Passes on every argument, even one named `config`, which LangChain's own tool would take."""
+    """This tool passes on every argument, even `config`, which LangChain's own would keep."""
 
     def _run(self, /, **arguments: Any) -> Any:  # type: ignore[override]
         return self.func(**arguments)  # type: ignore[misc]
@@ -141,7 +147,7 @@ class _RemoteTool(StructuredTool):
 
 
 class _Session:
-    """The servers' connections, on an event loop that outlives the callers' own."""
+    """A session keeps the servers' connections on an event loop that outlives the callers'."""
 
     def __init__(self, servers: list["Server"]) -> None:
         self.servers = servers

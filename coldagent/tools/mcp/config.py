@@ -1,4 +1,4 @@
-"""MCP servers as editors' files describe them, in the MCP library's own config classes."""
+"""Reads MCP settings, and editors' MCP files, into the MCP library's config classes."""
 
 import os
 import re
@@ -21,27 +21,33 @@ from coldagent.config.sections import MCPKeys, TransportKeys
 from coldagent.config.settings import dotenv_variables
 from coldagent.errors import ConfigError
 
-_LISTS = "mcpservers", "servers", "contextservers"
-_SYNONYMS = {"serverurl": "url", "httpurl": "url", "httpheaders": "headers", "transport": "type"}
-_SYNONYMS |= {"transporttype": "type"}
+_SERVER_LIST_KEYS = "mcpservers", "servers", "contextservers"
+_SYNONYMS = {
+    "serverurl": "url",
+    "httpurl": "url",
+    "httpheaders": "headers",
+    "transport": "type",
+    "transporttype": "type",
+}
 _ALLOW_LISTS = {"tools", "includetools", "enabledtools", "allowedtools", "allowtools"}
 _DENY_LISTS = {"excludetools", "disabledtools", "disallowedtools", "blockedtools"}
 _TYPES = {"streamablehttp": "http", "local": "stdio"}
 _EDITOR_FOLDERS = {".vscode", ".cursor", ".windsurf", ".gemini", ".roo", ".zed", ".codex"}
+# Matches ${kind:name} or ${NAME}, either of which may end in :-default.
 _VARIABLE = re.compile(r"\$\{(?:([a-z][A-Za-z]*):(?!-)([^{}]+?)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
 MAX_EVENT_BYTES = 64 * 2**20
-"""The library's own limit is less than one screenshot."""
+"""The largest event that a server may send. A screenshot can exceed the library's default."""
 
 
 class _FileKeys(Keys):
-    """What an entry in a file may say besides its transport."""
+    """These keys are what a server's entry in a file may have besides its transport."""
 
     env_file: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class ServerConfig:
-    """One server, and which of its tools may be used."""
+    """A server config says how to reach one server, and which of its tools may be used."""
 
     name: str
     transport: StdioMCPServer | RemoteMCPServer
@@ -97,17 +103,19 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _workspace(path: Path, folder: Path) -> Path:
-    """The project that the file belongs to. A file of the user's own belongs to none."""
+    """The folder of the project that the file belongs to, or `folder` if it belongs to none."""
     if path.parent.name in _EDITOR_FOLDERS and path.parent.parent != Path.home():
         return path.parent.parent
     return path.parent if path.name == ".mcp.json" else folder
 
 
 def _entries(document: dict[str, Any]) -> dict[str, Any]:
+    """Each server's entry by name, from whichever key this file lists them under."""
     if isinstance(document.get("mcp"), dict) and "servers" in document["mcp"]:
         document = document["mcp"]  # VS Code's settings.json
-    lists = [value for key, value in document.items() if fold(key) in _LISTS]
-    lists = lists or [MCPConfig.wrap_servers_at_root(document).get("mcpServers")]  # type: ignore[operator]
+    lists = [value for key, value in document.items() if fold(key) in _SERVER_LIST_KEYS]
+    if not lists:
+        lists = [MCPConfig.wrap_servers_at_root(document).get("mcpServers")]  # type: ignore[operator]
     if not any(lists) or not all(isinstance(each, dict) for each in lists):
         raise ConfigError("expected an mcpServers or servers object that lists the servers.")
     return {name: entry for each in lists for name, entry in each.items()}
@@ -121,7 +129,7 @@ def _server(
         given["type"] = _TYPES.get(fold(given["type"]), given["type"] or None)
 
     def read(*keys: str) -> dict[str, Any]:
-        """Keys that are meant for other programs are passed over."""
+        """Only these keys, with variables filled in. Others may be meant for an editor."""
         found = (key for key in keys if given.get(key) not in (None, ""))
         return {key: variables.expand(given[key]) for key in found}
 
@@ -132,8 +140,8 @@ def _server(
     if env_file and not transport.url:
         text = read_text(workspace / Path(env_file).expanduser())
         from_file = {k: v for k, v in dotenv_values(stream=StringIO(text)).items() if v is not None}
-    lists = _tool_lists(entry, variables)
-    return ServerConfig(name, _transport(transport, workspace, from_file), *lists)
+    allow_lists, deny_list = _tool_lists(entry, variables)
+    return ServerConfig(name, _transport(transport, workspace, from_file), allow_lists, deny_list)
 
 
 def _tool_lists(
@@ -143,7 +151,8 @@ def _tool_lists(
 
     def names(key: str, value: object) -> list[str]:
         listed = variables.expand(value)
-        listed = listed.split(",") if isinstance(listed, str) else listed
+        if isinstance(listed, str):
+            listed = listed.split(",")
         if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
             raise ConfigError(f"{key}: expected a list of tool names.")
         return [each.strip() for each in listed]
@@ -189,7 +198,7 @@ def _transport(
 
 
 class _Variables:
-    """Fills in `${...}` after parsing, so that a value can never change the file's structure."""
+    """This class fills in `${...}` after parsing, so no value can change the file's structure."""
 
     def __init__(self, workspace: Path, inputs: Mapping[str, str], declared: object) -> None:
         self._workspace, self._inputs = workspace, inputs
@@ -210,7 +219,9 @@ class _Variables:
     def expand(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._filled(item) for key, item in value.items()}
-        return list(map(self._filled, value)) if isinstance(value, list) else self._filled(value)
+        if isinstance(value, list):
+            return [self._filled(item) for item in value]
+        return self._filled(value)
 
     def _filled(self, value: Any) -> Any:
         return _VARIABLE.sub(self._look_up, value) if isinstance(value, str) else value
@@ -219,8 +230,10 @@ class _Variables:
         kind, name, default = match[1], match[2] or match[3], match[4]
         if kind == "file":
             return read_text(self._workspace / Path(name).expanduser()).strip()
-        if kind == "workspaceFolder" or (not kind and name in self._predefined):
-            return self._predefined[kind or name]
+        if kind == "workspaceFolder":
+            return self._predefined[kind]
+        if not kind and name in self._predefined:
+            return self._predefined[name]
         if kind == "input":
             variable = re.sub(r"\W", "_", name).upper()
             value = self._inputs.get(

@@ -12,26 +12,29 @@ from mcp import types
 
 def tool_names(listed: list[tuple[str, str]]) -> list[str]:
     """A distinct name for each (server, tool). One that providers accept stays as it is."""
-    owners = Counter(tool for _, tool in listed)
-    wanted = [tool if owners[tool] == 1 else f"{server}_{tool}" for server, tool in listed]
+    servers_with = Counter(tool for _, tool in listed)
+    wanted = [tool if servers_with[tool] == 1 else f"{server}_{tool}" for server, tool in listed]
     plain = [re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_-]", "_", name) for name in wanted]
     names = []
     for (server, tool), name in zip(listed, plain, strict=True):
         if len(name) > 64 or (name != tool and plain.count(name) > 1):
-            name = f"{name[:55]}_{hashlib.sha256(f'{server}/{tool}'.encode()).hexdigest()[:8]}"
+            digest = hashlib.sha256(f"{server}/{tool}".encode()).hexdigest()
+            name = f"{name[:55]}_{digest[:8]}"
         names.append(name)
     return names
 
 
 def content_of(result: types.CallToolResult) -> list[dict[str, Any]]:
-    blocks, data = [_block(each) for each in result.content], result.structured_content
+    """A tool's result as LangChain content blocks."""
+    blocks = [_block(each) for each in result.content]
+    data = result.structured_content
     if data is not None and not any(_repeats(block.get("text"), data) for block in blocks):
         blocks.append(_text(json.dumps(data, ensure_ascii=False)))
     return blocks
 
 
 def _repeats(text: str | None, data: Any) -> bool:
-    """Most servers also give their structured content as text, some without its wrapper."""
+    """Whether `text` repeats the structured `data`, with or without its `result` wrapper."""
     forms = [text]
     with suppress(ValueError, TypeError):
         forms.append(json.loads(text or ""))

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_NOTES = {"title", "description", "default", "examples", "deprecated"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated"}
 _REWRITTEN = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "dependentSchemas"}
 _DROPPED = {"$schema", "$id", "$defs", "definitions"}
 # These would rule out more calls once the schemas in or beside them are loosened.
@@ -16,15 +16,16 @@ _DROPPED |= {"not", "maxContains", "unevaluatedProperties", "unevaluatedItems"}
 
 
 class _Shape(NamedTuple):
-    """The arguments that a schema takes, each with the schemas of which it must match one."""
+    """A shape lists the arguments that an object schema takes."""
 
     properties: dict[str, list[Schema]]
+    """For each argument, the schemas of which its value must match at least one."""
     required: set[str]
     takes_others: bool
 
 
 def parameters(schema: Schema) -> Schema:
-    """One object with properties, as providers demand."""
+    """The schema as a single object with properties, which is what providers require."""
     plain = _plain(schema, schema, ("#",))
     shape = _shape(plain)
     flat = {k: v for k, v in plain.items() if k not in ("allOf", "anyOf", "enum", "required")}
@@ -35,8 +36,11 @@ def parameters(schema: Schema) -> Schema:
 
 
 def _plain(schema: object, root: Schema, open_refs: tuple[str, ...]) -> Schema:
-    """With references filled in, and only `allOf` and `anyOf` to combine schemas."""
-    if not isinstance(schema, dict):  # providers refuse `true` as a schema
+    """The schema with references filled in, and only `allOf` and `anyOf` to combine schemas.
+
+    `open_refs` are being filled in already. They are not followed again, so recursion ends.
+    """
+    if not isinstance(schema, dict):  # providers reject `true` as a schema
         return {}
 
     def inner(each: object) -> Schema:
@@ -46,7 +50,8 @@ def _plain(schema: object, root: Schema, open_refs: tuple[str, ...]) -> Schema:
     if "items" in schema or "array" in str(schema.get("type")):  # providers demand `items`
         plain["items"] = inner(schema.get("items"))
     for key in plain.keys() & {"additionalProperties", "contains", "propertyNames"}:
-        plain[key] = inner(plain[key]) if isinstance(plain[key], dict) else plain[key]
+        if isinstance(plain[key], dict):
+            plain[key] = inner(plain[key])
     for key in plain.keys() & {"properties", "patternProperties"}:
         plain[key] = {name: inner(each) for name, each in (plain[key] or {}).items()}
     if "prefixItems" in plain:
@@ -65,7 +70,7 @@ def _plain(schema: object, root: Schema, open_refs: tuple[str, ...]) -> Schema:
                 plain["anyOf"] = branches
     if isinstance(ref := schema.get("$ref"), str) and ref not in open_refs:
         parts.append(_plain(_target(ref, root), root, (*open_refs, ref)))
-    if len(parts) == 1 and plain.keys() <= _NOTES:
+    if len(parts) == 1 and plain.keys() <= _ANNOTATIONS:
         return parts[0] | plain
     return plain | {"allOf": parts} if parts else plain
 
@@ -86,15 +91,18 @@ def _target(ref: str, root: Schema) -> object:
 
 def _shape(schema: Schema) -> _Shape:
     properties = {name: [each] for name, each in schema.get("properties", {}).items()}
-    required = set(names) if isinstance(names := schema.get("required"), list) else set()
+    names = schema.get("required")
+    required = set(names) if isinstance(names, list) else set()
     takes_others = schema.get("additionalProperties") is not False or "patternProperties" in schema
     parts = [_shape(each) for each in schema.get("allOf", ())]
     if "anyOf" in schema:
         parts.append(_either([_shape(each) for each in schema["anyOf"]]))
     for part in parts:
         for name, options in part.properties.items():
-            # A valid value matches every part, so one part's word on it is enough.
-            if name not in properties or any(each.keys() <= _NOTES for each in properties[name]):
+            # A valid value matches every part, so the rules of any one part are enough.
+            if name not in properties or any(
+                each.keys() <= _ANNOTATIONS for each in properties[name]
+            ):
                 properties[name] = options
         required |= part.required
         takes_others = takes_others and part.takes_others
@@ -102,6 +110,7 @@ def _shape(schema: Schema) -> _Shape:
 
 
 def _either(branches: list[_Shape]) -> _Shape:
+    """A shape that allows whatever any of the branches allows."""
     properties: dict[str, list[Schema]] = {}
     for branch in branches:
         for name, options in branch.properties.items():
@@ -114,13 +123,16 @@ def _either(branches: list[_Shape]) -> _Shape:
 
 
 def _any_of(options: list[Schema]) -> Schema:
+    """A schema that allows any of the options. Choices of strings become one `enum`."""
     options = [each for index, each in enumerate(options) if each not in options[:index]]
     if len(options) == 1:
         return options[0]
     listed = [[each["const"]] if "const" in each else each.get("enum", [None]) for each in options]
     values = [value for each in listed for value in each]
     if all(isinstance(value, str) for value in values):  # every provider understands `enum`
-        notes = " ".join(dict.fromkeys(o["description"] for o in options if o.get("description")))
+        description = " ".join(
+            dict.fromkeys(o["description"] for o in options if o.get("description"))
+        )
         merged: Schema = {"type": "string", "enum": list(dict.fromkeys(values))}
-        return merged | {"description": notes} if notes else merged
+        return merged | {"description": description} if description else merged
     return {"anyOf": options}

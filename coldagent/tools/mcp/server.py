@@ -23,6 +23,8 @@ from coldagent.tools.mcp.forms import content_of
 
 
 class Server:
+    """A server lists and calls one MCP server's tools, and reconnects when it has to."""
+
     def __init__(self, config: ServerConfig, keys: MCPKeys) -> None:
         self._config, self._keys = config, keys
         self._label = config.name or _label(config)
@@ -35,7 +37,7 @@ class Server:
         if self._tools is None:
             await self._ready()
         elif self._current and self._current.is_stale:
-            with suppress(ToolError):  # a turn that needs none of its tools goes on
+            with suppress(ToolError):  # a server that is down must not fail the whole turn
                 await self._ready()
         return self._tools or []
 
@@ -49,8 +51,8 @@ class Server:
             raise ToolError(f"The MCP server {self._label} keeps ending its session.") from None
         content = content_of(result)
         if result.is_error:
-            said = "\n".join(block["text"] for block in content if "text" in block)
-            raise ToolException(said or f"The MCP tool '{name}' reported an error.")
+            text = "\n".join(block["text"] for block in content if "text" in block)
+            raise ToolException(text or f"The MCP tool '{name}' reported an error.")
         return content or [{"type": "text", "text": ""}]
 
     async def disconnect(self) -> None:
@@ -62,26 +64,28 @@ class Server:
         connection = await self._ready()
         if not any(tool.name == name for tool in self._tools or ()):
             raise ToolError(f"The MCP server no longer has the tool '{name}'.")
-        connection.calls += 1
+        connection.running_calls += 1
         try:
             return await connection.client.call_tool_mcp(name, arguments)
         except Exception as error:
-            # Others share the connection, so it stays unless it also fails to list the tools.
+            # Other calls share the connection, so it is replaced only if listing tools fails too.
             connection.is_stale = True
             if isinstance(error, SessionNotFoundError) or connection.lost_session(error):
                 raise _SessionExpiredError from None
             problem = connection.denial or _problem(error)
             raise ToolException(f"The MCP tool '{name}' {problem}") from None
         finally:
-            connection.calls -= 1
+            connection.running_calls -= 1
             await self._close_retired()
 
     async def _ready(self) -> "_Connection":
+        """The current connection, or a new one if that no longer answers."""
         seconds = self._keys.initialization_timeout
         async with self._lock:
-            if (old := self._current) and (old.is_stale or not old.client.is_connected()):
+            old = self._current
+            if old and (old.is_stale or not old.client.is_connected()):
                 try:
-                    await self._list(old, seconds)
+                    await self._refresh_tools(old, seconds)
                 except Exception:
                     self._current = None
                     await self._close_retired()
@@ -95,7 +99,7 @@ class Server:
         try:
             async with asyncio.timeout(seconds):
                 await connection.client.__aenter__()  # type: ignore[no-untyped-call]
-                await self._list(connection, None)
+                await self._refresh_tools(connection, None)
         except BaseException as error:
             await connection.close()
             if not isinstance(error, Exception):
@@ -109,29 +113,31 @@ class Server:
             raise ToolError(f"The MCP server {self._label} {problem}") from None
         return connection
 
-    async def _list(self, connection: "_Connection", seconds: float | None) -> None:
+    async def _refresh_tools(self, connection: "_Connection", seconds: float | None) -> None:
         async with asyncio.timeout(seconds):
             listed = await connection.list_tools()
         self._tools = [tool for tool in listed if self._config.offers(tool.name)]
 
     async def _close_retired(self) -> None:
-        """A connection that was replaced stays open until its last call ends."""
-        idle = {each for each in self._open if each is not self._current and not each.calls}
+        """Close the connections that were replaced and have no call still running."""
+        idle = {each for each in self._open if each is not self._current and not each.running_calls}
         self._open -= idle
         for connection in idle:
             await connection.close()
 
 
 class _SessionExpiredError(Exception):
-    pass
+    """The server no longer knows the session, so it did not run the call."""
 
 
 class _Connection:
+    """A connection is one session with a server, which concurrent calls share."""
+
     def __init__(self, config: ServerConfig, request_timeout: float) -> None:
-        self.calls = 0
+        self.running_calls = 0
         self.is_stale = False
         """Whether to list the tools again, which also shows that the server is alive."""
-        self._status = 200
+        self._http_status = 200
         self._listener: asyncio.Task[None] | None = None
         transport: Any = config.transport.to_transport()
         if isinstance(config.transport, RemoteMCPServer):
@@ -144,22 +150,29 @@ class _Connection:
 
     @property
     def denial(self) -> str | None:
-        if self._status not in (401, 403):
+        """The error text if the server has denied access."""
+        if self._http_status not in (401, 403):
             return None
-        return f"refused access (HTTP {self._status}). Check the credentials in its headers."
+        return f"refused access (HTTP {self._http_status}). Check the credentials in its headers."
 
     def lost_session(self, error: Exception) -> bool:
         """Many servers answer 400 for a session that they do not know, where the spec says 404."""
-        return self._status == 400 and "session" in str(error).lower()
+        return self._http_status == 400 and "session" in str(error).lower()
 
     async def list_tools(self) -> list[types.Tool]:
         self.is_stale = False
-        offered = self.client.server_capabilities
-        if offered and not offered.tools:  # it has only prompts or resources
+        capabilities = self.client.server_capabilities
+        if capabilities and not capabilities.tools:  # it has only prompts or resources
             return []
-        announces = offered and offered.tools and offered.tools.list_changed
-        if announces and (not self._listener or self._listener.done()):
-            self._listener = asyncio.create_task(self._listen(listening := asyncio.Event()))
+        is_listening = self._listener is not None and not self._listener.done()
+        if (
+            capabilities
+            and capabilities.tools
+            and capabilities.tools.list_changed
+            and not is_listening
+        ):
+            listening = asyncio.Event()
+            self._listener = asyncio.create_task(self._listen(listening))
             with suppress(TimeoutError):  # a proxy may hold the stream back
                 await asyncio.wait_for(listening.wait(), 1)
         return await self.client.list_tools(cache_mode="refresh")
@@ -174,7 +187,7 @@ class _Connection:
             await self.client.transport.close()
 
     async def _listen(self, listening: asyncio.Event) -> None:
-        """Newer servers announce changes only on request. Older ones reach `_on_message`."""
+        """Subscribe to changes of the tools. Older servers send them to `_on_message` unasked."""
         try:
             async with self.client.listen(tools_list_changed=True) as changes:
                 listening.set()
@@ -186,7 +199,7 @@ class _Connection:
             pass
         finally:
             listening.set()
-        self.is_stale = True  # a change may now go unheard
+        self.is_stale = True  # the subscription has ended, so a change could be missed
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification | Exception):
@@ -195,18 +208,19 @@ class _Connection:
     def _http_client(
         self, headers: Any = None, timeout: Any = None, auth: Any = None, **_: Any
     ) -> httpx2.AsyncClient:
-        """The library's errors do not tell the HTTP status."""
+        """An HTTP client that records the status, which the MCP library's errors leave out."""
 
-        async def note(response: httpx2.Response) -> None:
+        async def record_status(response: httpx2.Response) -> None:
             if response.request.method == "POST" or response.status_code == 401:
-                self._status = response.status_code
+                self._http_status = response.status_code
 
         client = create_mcp_http_client(headers, timeout, auth)
-        client.event_hooks["response"].append(note)
+        client.event_hooks["response"].append(record_status)
         return client
 
 
 def _label(config: ServerConfig) -> str:
+    """How errors refer to a server that has no name."""
     if isinstance(transport := config.transport, RemoteMCPServer):
         return without_secrets(transport.url)
     # Other arguments may be secrets.
@@ -215,7 +229,7 @@ def _label(config: ServerConfig) -> str:
 
 
 def _problem(error: Exception) -> str:
-    """Only a server's word on the arguments is passed on. Other texts may hold secrets."""
+    """Describe a failed call. Errors may hold secrets, so only one about arguments is quoted."""
     if not isinstance(error, MCPError) or error.code == types.CONNECTION_CLOSED:
         return f"failed with {type(error.__cause__ or error).__name__}. Its server may be down."
     if error.code == types.REQUEST_TIMEOUT:
