@@ -1,15 +1,18 @@
-"""The parts of `agent.memory` that operators use: listing users, restoring and changing keys."""
+"""The parts of `agent.memory` for operators: listing users, loading data and changing keys."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from langchain_core.chat_history import BaseChatMessageHistory
+
 from coldagent import flow
 from coldagent.conversation.profile import UserProfile
 from coldagent.errors import ConfigError, RequestError
 from coldagent.flow import Emitting, Flow, async_form, sync_form
 from coldagent.memory.exports import Export, ExportedConversation
+from coldagent.memory.moving_in import Owner, move_history, move_lists
 from coldagent.memory.preferences import checked_preferences
 from coldagent.memory.scope import MemoryScope
 from coldagent.request import OMITTED, UserId, persona_text
@@ -17,7 +20,7 @@ from coldagent.stores.contract import ANONYMOUS, SHARED, Address, unescape
 
 
 class Administration:
-    """The operators' methods of `Memory`: listing users, restoring and changing keys."""
+    """The operators' methods of `Memory`: listing users, loading data and changing keys."""
 
     def __init__(self, scope: MemoryScope, delegates: Mapping[str, Self]) -> None:
         self._scope = scope
@@ -97,6 +100,35 @@ class Administration:
                 empty = ExportedConversation(name=name, summary=None, messages=[])
                 yield from empty.restore(self._scope.history(user_id, name), exact=True)
 
+    def _move_in(
+        self,
+        source: str | BaseChatMessageHistory,
+        user_id: UserId = OMITTED,
+        *,
+        conversation: object = None,
+        key_prefix: str = "message_store:",
+        owner: Owner | None = None,
+    ) -> Flow[int]:
+        """Copy a LangChain history, or every stock list at a Redis URL. It is safe to repeat.
+
+        `owner` maps a list's session id to `(user id, conversation)`; by default it is the user id.
+        Returns the number of messages that were new.
+        """
+        scope = self._scope
+        if not scope.remembers:
+            raise ConfigError("move_in: this agent has no chat_memory to move into.")
+        if not scope.store.can_trim:
+            raise ConfigError("move_in needs a built-in store. A custom one is read where it is.")
+        if isinstance(source, BaseChatMessageHistory):
+            if owner or user_id is OMITTED:
+                raise RequestError("move_in: with a history, pass its user id, and no owner.")
+            return (yield from move_history(scope.history(user_id, conversation), source))
+        if not (isinstance(source, str) and source.startswith("redis") and "://" in source):
+            raise RequestError("move_in takes a Redis URL or a BaseChatMessageHistory.")
+        if user_id is not OMITTED or conversation is not None:
+            raise RequestError("move_in: with a URL, pass owner to say whose each list is.")
+        return (yield from move_lists(scope, source, key_prefix, owner))
+
     def _rekey(self, user_id: UserId = OMITTED, *, from_plain: bool = False) -> Flow[None]:
         """Seal all of the user's data with the first key, while their turns go on.
 
@@ -130,6 +162,7 @@ class Administration:
         }
 
     restore, arestore = sync_form(_restore), async_form(_restore)
+    move_in, amove_in = sync_form(_move_in), async_form(_move_in)
     rekey, arekey = sync_form(_rekey), async_form(_rekey)
 
 

@@ -71,6 +71,9 @@ class Clients(ABC):
         except redis.exceptions.NoScriptError:
             return (yield from self._do(_send, "EVAL", script.source, *rest))
 
+    def command(self, *command: object) -> Flow[Any]:
+        return self._do(_send, *command)
+
     def layout(self) -> Flow[ClusterLayout]:
         """Waits while a slot is half moved, when its keys may be on a node that is not listed."""
         if not (nodes := (yield from self._do(_nodes_manager))):
