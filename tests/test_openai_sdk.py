@@ -13,11 +13,14 @@ from unittest import mock
 import openai
 import pytest
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_openai import StreamChunkTimeoutError
 from openai.resources.chat.completions import AsyncCompletions, Completions
 from openai.types.chat import ChatCompletion
 
 from coldagent import Agent
+from coldagent.errors import EmptyReplyError
 from tests.support.provider import Reply
 from tests.support.raw_provider import RawProvider, event
 from tests.support.tools import add
@@ -235,3 +238,33 @@ def test_the_pieces_of_a_reasoning_block_are_sent_back_joined(raw, way):
     assert WAYS[way](Agent(chat_model=raw.config(), tools=[add]), "a") == "Three."
     joined = text | {"text": "Let me.", "signature": "signed"}
     assert raw.bodies[-1]["messages"][-2]["reasoning_details"] == [joined, *sealed, second]
+
+
+@pytest.mark.parametrize("stock", ["ChatOpenAI", "chat_models.base.BaseChatOpenAI"])
+@every_way
+def test_a_patch_of_the_stock_class_keeps_calls_from_the_service(provider, way, stock):
+    result = ChatResult(generations=[ChatGeneration(message=AIMessage("Mock"))])
+    chunk = ChatGenerationChunk(message=AIMessageChunk("Mock"))
+
+    async def chunks(*args, **kwargs):
+        yield chunk
+
+    name, fake = {
+        "chat": ("_generate", mock.Mock(return_value=result)),
+        "achat": ("_agenerate", mock.AsyncMock(return_value=result)),
+        "stream": ("_stream", mock.Mock(return_value=iter([chunk]))),
+        "astream": ("_astream", chunks),
+    }[way]
+    agent = Agent(chat_model=provider.config())
+    with mock.patch(f"langchain_openai.{stock}.{name}", fake):
+        assert WAYS[way](agent, "hi") == "Mock"
+    assert not provider.requests
+
+
+def test_a_mock_that_is_no_completion_is_named(provider):
+    reply = mock.MagicMock(choices=[mock.MagicMock()])
+    with (
+        mock.patch.object(Completions, "create", return_value=reply),
+        pytest.raises(EmptyReplyError, match=r"MagicMock.*ChatCompletion"),
+    ):
+        Agent(chat_model=provider.config()).chat("hi")

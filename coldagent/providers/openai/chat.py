@@ -55,7 +55,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
         **kwargs: Any,
     ) -> ChatResult:
         if not self._is_ours(kwargs):
-            return super()._generate(messages, stop, run_manager, **kwargs)
+            return super()._generate(messages, stop=stop, run_manager=run_manager, **kwargs)
         payload = self._payload(messages, stop, kwargs, stream=False)
         with _langchain_errors():
             return self._result(_send(self.root_client, payload, openai.Stream[object]), payload)
@@ -68,7 +68,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
         **kwargs: Any,
     ) -> ChatResult:
         if not self._is_ours(kwargs):
-            return await super()._agenerate(messages, stop, run_manager, **kwargs)
+            return await super()._agenerate(messages, stop=stop, run_manager=run_manager, **kwargs)
         payload = self._payload(messages, stop, kwargs, stream=False)
         with _langchain_errors():
             reply = await _send(self.root_async_client, payload, openai.AsyncStream[object])
@@ -82,7 +82,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
         if not self._is_ours(kwargs):
-            yield from super()._stream(messages, stop, run_manager, **kwargs)
+            yield from super()._stream(messages, stop=stop, run_manager=run_manager, **kwargs)
             return
         payload = self._payload(messages, stop, kwargs, stream=True)
         deltas = self._deltas(payload)
@@ -100,7 +100,9 @@ class _ChatCompletions(base.BaseChatOpenAI):
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
         if not self._is_ours(kwargs):
-            async for each in super()._astream(messages, stop, run_manager, **kwargs):
+            async for each in super()._astream(
+                messages, stop=stop, run_manager=run_manager, **kwargs
+            ):
                 yield each
             return
         payload = self._payload(messages, stop, kwargs, stream=True)
@@ -136,11 +138,15 @@ class _ChatCompletions(base.BaseChatOpenAI):
         return max(seconds or 0, allowed if isinstance(allowed, int | float) else 0) or None
 
     def _is_ours(self, kwargs: dict[str, Any]) -> bool:
-        """The stock class keeps the Responses API, the SDK's parser and an app's own client."""
+        """The stock class keeps the Responses API, the SDK's parser, an app's client and mocks."""
         sync, async_ = self.root_client, self.root_async_client
         return (
             all(hasattr(super(_ChatCompletions, self), name) for name in OPENAI_MODEL)
             and all(hasattr(base, name) for name in OPENAI_MODULE)
+            and all(
+                _is_from("langchain_openai", getattr(super(_ChatCompletions, self), name))
+                for name in ("_generate", "_agenerate", "_stream", "_astream")
+            )
             and async_ is not None
             and self.async_client is async_.chat.completions
             and self.client is (sync and sync.chat.completions)
@@ -234,7 +240,7 @@ def _send(sdk: Any, payload: dict[str, Any], stream_class: Any) -> Any:
     """The reply or its stream of events. From an async client, it has to be awaited."""
     create = sdk.chat.completions.create
     # OpenInference wraps `request`, and finds the usage only in the models of `create`.
-    if not (_is_the_sdks_own(create) and _is_the_sdks_own(sdk.request)):
+    if not (_is_from("openai", create) and _is_from("openai", sdk.request)):
         return create(**payload)
     body = dict(payload)
     options = {name: body.pop(key) for key, name in _REQUEST_OPTIONS.items() if key in body}
@@ -250,16 +256,22 @@ def _send(sdk: Any, payload: dict[str, Any], stream_class: Any) -> Any:
     )
 
 
-def _is_the_sdks_own(method: Any) -> bool:
+def _is_from(package: str, method: Any) -> bool:
     """False for a mock or a tracer. Those can copy a function's names, but not its globals."""
     if type(method) is not MethodType or type(method.__func__) is not FunctionType:
         return False
-    return str(method.__func__.__globals__.get("__name__")).startswith("openai.")
+    return str(method.__func__.__globals__.get("__name__")).startswith(f"{package}.")
 
 
 def _as_data(reply: Any) -> Any:
     """`post` gives plain data, and `create` the SDK's models."""
-    return reply if isinstance(reply, dict) else reply.model_dump(warnings=False)
+    data = reply if isinstance(reply, dict) else reply.model_dump(warnings=False)
+    if not isinstance(data, dict):
+        raise EmptyReplyError(
+            f"The OpenAI client returned a {type(reply).__name__}. A mock of `create` has to "
+            "return a dict or the SDK's ChatCompletion, or ChatCompletionChunks for a stream."
+        )
+    return data
 
 
 def _plain(message: BaseMessage) -> dict[str, Any] | None:
