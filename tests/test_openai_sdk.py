@@ -268,3 +268,13 @@ def test_a_mock_that_is_no_completion_is_named(provider):
         pytest.raises(EmptyReplyError, match=r"MagicMock.*ChatCompletion"),
     ):
         Agent(chat_model=provider.config()).chat("hi")
+
+
+@pytest.mark.parametrize("way", ["stream", "astream"])
+@pytest.mark.parametrize(
+    ("body", "kind"), [("<html>hi</html>", "text/html"), ('{"error": "No."}', "application/json")]
+)
+def test_a_page_in_place_of_a_stream_points_to_base_url(raw, way, body, kind):
+    raw.answer = lambda handler: handler.whole(body, kind)
+    with pytest.raises(EmptyReplyError, match=f"{kind}.*base_url"):
+        WAYS[way](Agent(chat_model=raw.config()), "hi")

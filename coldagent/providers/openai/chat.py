@@ -90,6 +90,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
             for event in events:
                 if chunk := deltas.chunk(_as_data(event)):
                     yield chunk
+            _check_was_stream(events, deltas)
         yield deltas.last_chunk()
 
     async def _astream(
@@ -127,6 +128,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
                     count += 1
                     if chunk := deltas.chunk(_as_data(event)):
                         yield chunk
+                _check_was_stream(stream, deltas)
         yield deltas.last_chunk()
 
     def _chunk_seconds(self) -> float | None:
@@ -198,11 +200,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
                 raise self._error(data["error"])
             replies = [_repaired(choice) for choice in data["choices"] or [{}]]
         except (AttributeError, KeyError, TypeError, ValueError):
-            kind = f" ({reply.headers.get('content-type')})" if hasattr(reply, "headers") else ""
-            raise EmptyReplyError(
-                f"The server's reply{kind} holds no chat completion. Check base_url, which often "
-                "has to end in /v1."
-            ) from None
+            raise _no_completion(reply) from None
         # Not Azure's own, which raises a bare ValueError for a filtered reply.
         is_filtered = any(c["finish_reason"] == "content_filter" for c in data["choices"])
         read = base.BaseChatOpenAI if is_filtered else type(self)
@@ -254,6 +252,22 @@ def _send(sdk: Any, payload: dict[str, Any], stream_class: Any) -> Any:
         stream=payload["stream"],
         stream_cls=stream_class,
     )
+
+
+def _no_completion(reply: Any) -> EmptyReplyError:
+    kind = f" ({reply.headers.get('content-type')})" if hasattr(reply, "headers") else ""
+    return EmptyReplyError(
+        f"The server's reply{kind} holds no chat completion. Check base_url, which often "
+        "has to end in /v1."
+    )
+
+
+def _check_was_stream(stream: Any, deltas: Deltas) -> None:
+    """The SDK reads a web page or an error body as a stream without events."""
+    if deltas.is_first and isinstance(stream, openai.Stream | openai.AsyncStream):
+        kind = stream.response.headers.get("content-type", "")
+        if not kind.startswith("text/event-stream"):
+            raise _no_completion(stream.response)
 
 
 def _is_from(package: str, method: Any) -> bool:

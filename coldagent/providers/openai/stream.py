@@ -31,7 +31,7 @@ class Deltas:
     def __init__(self, convert: Callable[[dict[str, Any]], Any], keeps_reasoning: bool) -> None:
         self._convert = convert
         self._keeps_reasoning = keeps_reasoning
-        self._is_first = True
+        self.is_first = True
         self._calls = CallAssembler()
         self._ids: list[str] = []
         self._ending: dict[str, Any] = {}
@@ -58,9 +58,9 @@ class Deltas:
                 self._reason = choice.get("finish_reason") or self._reason
         delta = choice.get("delta") or {}
         text, logprobs = delta.get("content"), choice.get("logprobs")
-        if len(delta) == 1 and type(text) is str and not (self._is_first or logprobs):
+        if len(delta) == 1 and type(text) is str and not (self.is_first or logprobs):
             return _text_chunk(text) if text else None
-        self._is_first = False
+        self.is_first = False
         calls = [self._call(call) for call in delta.get("tool_calls") or ()]
         clean = {**delta, "role": "assistant", "content": text_in(text), "tool_calls": calls}
         chunk: ChatGenerationChunk = self._convert(
