@@ -278,3 +278,12 @@ def test_a_page_in_place_of_a_stream_points_to_base_url(raw, way, body, kind):
     raw.answer = lambda handler: handler.whole(body, kind)
     with pytest.raises(EmptyReplyError, match=f"{kind}.*base_url"):
         WAYS[way](Agent(chat_model=raw.config()), "hi")
+
+
+@every_way
+def test_a_server_that_asks_for_earlier_reasoning_gets_it_under_any_name(raw, way):
+    raw.answer = deepseek
+    agent = Agent(chat_model=raw.config(model_name="my-alias"), chat_memory=True, tools=[add])
+    assert [WAYS[way](agent, text) for text in "abc"] == ["Three."] * 3
+    assert [len(body["messages"]) for body in raw.bodies] == [1, 3, 3, 5]
+    assert [m["reasoning_content"] for m in raw.bodies[-1]["messages"][1::2]] == ["", "Say it."]

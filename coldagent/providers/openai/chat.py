@@ -32,6 +32,9 @@ _PLAIN_ROLES = {HumanMessage: "user", AIMessage: "assistant"}
 _REQUEST_OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
 # DeepSeek's own names for its models, which gateways to it keep.
 _DEEPSEEK_MODEL = re.compile(r"deepseek-(chat|reasoner|flash|pro|v\d+-(flash|pro))")
+_ASKS_FOR_REASONING = re.compile(
+    r"reasoning_content.{0,80}(passed back|missing)|Missing .?reasoning_content"
+)
 _NO_USAGE = dict.fromkeys(completion_usage.CompletionUsage.model_fields)
 _NO_DETAILS = {
     "prompt_tokens_details": dict.fromkeys(completion_usage.PromptTokensDetails.model_fields),
@@ -47,6 +50,8 @@ Messages = list[BaseMessage]
 class _ChatCompletions(base.BaseChatOpenAI):
     """This base class makes the Chat Completions calls for both OpenAI and Azure."""
 
+    _was_asked_for_reasoning: bool = False
+
     def _generate(
         self,
         messages: Messages,
@@ -58,7 +63,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
             return super()._generate(messages, stop=stop, run_manager=run_manager, **kwargs)
         payload = self._payload(messages, stop, kwargs, stream=False)
         with _langchain_errors():
-            return self._result(_send(self.root_client, payload, openai.Stream[object]), payload)
+            return self._result(self._post(messages, payload), payload)
 
     async def _agenerate(
         self,
@@ -71,7 +76,7 @@ class _ChatCompletions(base.BaseChatOpenAI):
             return await super()._agenerate(messages, stop=stop, run_manager=run_manager, **kwargs)
         payload = self._payload(messages, stop, kwargs, stream=False)
         with _langchain_errors():
-            reply = await _send(self.root_async_client, payload, openai.AsyncStream[object])
+            reply = await self._apost(messages, payload)
             return self._result(reply, payload)
 
     def _stream(
@@ -85,8 +90,8 @@ class _ChatCompletions(base.BaseChatOpenAI):
             yield from super()._stream(messages, stop=stop, run_manager=run_manager, **kwargs)
             return
         payload = self._payload(messages, stop, kwargs, stream=True)
-        deltas = self._deltas(payload)
-        with _langchain_errors(), _send(self.root_client, payload, openai.Stream[object]) as events:
+        with _langchain_errors(), self._post(messages, payload) as events:
+            deltas = self._deltas(payload)
             for event in events:
                 if chunk := deltas.chunk(_as_data(event)):
                     yield chunk
@@ -107,7 +112,6 @@ class _ChatCompletions(base.BaseChatOpenAI):
                 yield each
             return
         payload = self._payload(messages, stop, kwargs, stream=True)
-        deltas = self._deltas(payload)
         seconds = self._chunk_seconds()
         count = 0
 
@@ -121,8 +125,8 @@ class _ChatCompletions(base.BaseChatOpenAI):
                 ) from error
 
         with _langchain_errors():
-            sending = _send(self.root_async_client, payload, openai.AsyncStream[object])
-            async with await in_time(sending) as stream:
+            async with await in_time(self._apost(messages, payload)) as stream:
+                deltas = self._deltas(payload)
                 events = aiter(stream)
                 while (event := await in_time(anext(events, _END))) is not _END:
                     count += 1
@@ -130,6 +134,29 @@ class _ChatCompletions(base.BaseChatOpenAI):
                         yield chunk
                 _check_was_stream(stream, deltas)
         yield deltas.last_chunk()
+
+    def _post(self, messages: Messages, payload: dict[str, Any]) -> Any:
+        with self._mending_refusal(messages, payload):
+            return _send(self.root_client, payload, openai.Stream[object])
+        return _send(self.root_client, payload, openai.Stream[object])
+
+    async def _apost(self, messages: Messages, payload: dict[str, Any]) -> Any:
+        with self._mending_refusal(messages, payload):
+            return await _send(self.root_async_client, payload, openai.AsyncStream[object])
+        return await _send(self.root_async_client, payload, openai.AsyncStream[object])
+
+    @contextmanager
+    def _mending_refusal(self, messages: Messages, payload: dict[str, Any]) -> Iterator[None]:
+        """Swallow a refusal that asks for earlier reasoning, and add that to `payload`."""
+        try:
+            yield
+        except openai.BadRequestError as error:
+            replies = (sent for sent in payload["messages"] if sent["role"] == "assistant")
+            is_complete = all("reasoning_content" in reply for reply in replies)
+            if is_complete or not _ASKS_FOR_REASONING.search(str(error)):
+                raise
+            self._was_asked_for_reasoning = True
+            _add_kept_reasoning(messages, payload)
 
     def _chunk_seconds(self) -> float | None:
         """The stock default must not cut short a slow model that `timeout` allows for."""
@@ -177,19 +204,19 @@ class _ChatCompletions(base.BaseChatOpenAI):
             return super()._get_request_payload(input_, **kwargs)
         converted = iter(payload["messages"])
         payload["messages"] = [known or next(converted) for known in plain]
-        keeps_reasoning = self._keeps_reasoning(payload)
         for message, sent in zip(input_, payload["messages"], strict=True):
             if "tool_calls" in sent:
                 _add_reasoning(message.additional_kwargs, sent)
-            if keeps_reasoning and sent["role"] == "assistant":
-                kept = message.additional_kwargs.get(KEPT_REASONING, "")
-                sent.setdefault("reasoning_content", kept)
+        if self._keeps_reasoning(payload):
+            _add_kept_reasoning(input_, payload)
         return payload
 
     def _keeps_reasoning(self, payload: dict[str, Any]) -> bool:
         """With tools, DeepSeek refuses an earlier reply that lacks `reasoning_content`."""
         if not payload.get("tools"):
             return False
+        if self._was_asked_for_reasoning:
+            return True
         host = self.root_async_client and self.root_async_client.base_url.host
         return host == "api.deepseek.com" or bool(_DEEPSEEK_MODEL.match(self.model_name or ""))
 
@@ -305,6 +332,12 @@ def _add_reasoning(extras: dict[str, Any], sent: dict[str, Any]) -> None:
     for call in sent["tool_calls"]:
         if extra := extras.get("extra_content", {}).get(call["id"]):
             call["extra_content"] = extra
+
+
+def _add_kept_reasoning(messages: Messages, payload: dict[str, Any]) -> None:
+    for message, sent in zip(messages, payload["messages"], strict=True):
+        if sent["role"] == "assistant":
+            sent.setdefault("reasoning_content", message.additional_kwargs.get(KEPT_REASONING, ""))
 
 
 def _repaired(choice: dict[str, Any]) -> dict[str, Any]:
