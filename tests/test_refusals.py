@@ -99,3 +99,14 @@ def test_a_timeout_is_not_tried_with_less(provider, name):
     with pytest.raises(Exception, match="(?i)time"):
         agent.chat("hello")
     assert len(provider.requests) == 1
+
+
+def test_a_refused_picture_is_said_to_be_left_out(provider):
+    agent = Agent(chat_model=provider.config(), chat_memory=True)
+    picture = HumanMessage([{"type": "image", "url": provider.picture_url()}])
+    agent.memory.history("u").add_messages([picture, ("ai", "A cat.")])
+    provider.expired_urls.add(provider.picture_url())
+    agent.chat("And?", "u")
+    sent = str(provider.body["messages"])
+    assert "A picture or file was left out" in sent
+    assert "truncated" not in sent

@@ -145,7 +145,7 @@ def capped(message: M) -> M:
 def without_media(message: M) -> M:
     if not any(map(_is_media, blocks := blocks_of(message))):
         return message
-    mark = {"type": "text", "text": f"{CUT_MARK} A picture or file was here.\n"}
+    mark = {"type": "text", "text": "\n[A picture or file was left out here.]\n"}
     return with_content(message, [mark if _is_media(block) else block for block in blocks])
 
 
