@@ -110,3 +110,14 @@ def test_a_refused_picture_is_said_to_be_left_out(provider):
     sent = str(provider.body["messages"])
     assert "A picture or file was left out" in sent
     assert "truncated" not in sent
+
+
+@pytest.mark.parametrize("refused", [3, 6])
+def test_short_turns_after_a_refused_one_are_still_sent(provider, refused):
+    agent = Agent(chat_model=provider.config(), chat_memory=True)
+    provider.expired_urls.add("Refused")  # the server refuses any prompt with this text
+    for at in range(8):
+        question = "Refused" if at == refused else f"q{at}"
+        agent.memory.history("u").add_messages([("human", question), ("ai", "a")])
+    agent.chat("next", "u")
+    assert [m["content"] for m in provider.body["messages"][-3:]] == ["q7", "a", "next"]

@@ -213,10 +213,15 @@ class Budget:
         blank = this_turn._replace(passages=(), steps=blanked(parts.steps, results))
         floor = self._size(blank) + _MARK_TOKENS * (2 + len(results))
         turn_size = self._size(this_turn)
-        for spare in _halves(self.tokens(parts, refused) - floor):
+        size, kept = max(floor, self.tokens(parts, refused)), len(turns)
+        for spare in _halves(size - floor):
             if floor + spare <= turn_size:
                 break
-            yield self._within(floor + spare, parts)
+            size = floor + spare
+            yield (prompt := self._within(size, parts))
+            kept = len(turns) - prompt.window.start
+        while kept := kept // 2:  # short turns are left when too few tokens remain to halve
+            yield self._within(size, parts._replace(turns=turns[-kept:]))
         yield self.prompt(this_turn)
         for spare in _halves(turn_size - floor):
             yield self._within(floor + spare, this_turn)
