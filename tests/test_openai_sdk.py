@@ -287,3 +287,19 @@ def test_a_server_that_asks_for_earlier_reasoning_gets_it_under_any_name(raw, wa
     assert [WAYS[way](agent, text) for text in "abc"] == ["Three."] * 3
     assert [len(body["messages"]) for body in raw.bodies] == [1, 3, 3, 5]
     assert [m["reasoning_content"] for m in raw.bodies[-1]["messages"][1::2]] == ["", "Say it."]
+
+
+@pytest.mark.parametrize("words", [150, 1500])
+def test_reasoning_that_is_sent_back_stays_within_max_tokens(raw, words):
+    def answer(handler):
+        is_question = handler.body["messages"][-1]["role"] == "user"
+        said = {"tool_calls": [CALL]} if is_question else {"content": "Three."}
+        handler.reply({"reasoning_content": "hmm " * words}, said)
+
+    raw.answer, model = answer, raw.config(model_name="deepseek-reasoner")
+    agent = Agent(chat_model=model, chat_memory={"max_tokens": 900}, tools=[add])
+    for number in range(5):
+        agent.chat(f"q{number}")
+    assert max(json.dumps(body).count("hmm") for body in raw.bodies) < 900
+    assert "q3" in (sent := json.dumps(raw.bodies[-1]))
+    assert "truncated" not in sent

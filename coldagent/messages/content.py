@@ -161,6 +161,14 @@ def without_reasoning(message: M) -> M:
     return without_signed_reasoning(message)
 
 
+def without_kept_reasoning(message: M) -> M:
+    """The message without the reasoning that DeepSeek would be sent back."""
+    if KEPT_REASONING not in (extras := message.additional_kwargs):
+        return message
+    rest = {key: extras[key] for key in extras if key not in (KEPT_REASONING, "reasoning_content")}
+    return message.model_copy(update={"additional_kwargs": rest})
+
+
 def without_signed_reasoning(message: M) -> M:
     """Drop the blocks that providers accept only after the exact prompt that produced them."""
     if message.type != "ai" or isinstance(message.content, str):

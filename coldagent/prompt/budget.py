@@ -24,6 +24,7 @@ from coldagent.messages.content import (
     text_of,
     well_formed,
     with_preface,
+    without_kept_reasoning,
     without_media,
     without_signed_reasoning,
 )
@@ -289,6 +290,8 @@ class Budget:
 
     def _steps(self, steps: Sequence[BaseMessage], room: int) -> list[BaseMessage]:
         fitted = [capped(step) for step in steps]
+        if self.measure.cost(fitted) > room:
+            fitted = [without_kept_reasoning(step) for step in fitted]
         if self.measure.cost(fitted) > room:
             fitted = shortened(fitted, _cuttable(fitted), room, self.counter)
             self._checked(room - self.measure.cost(fitted))

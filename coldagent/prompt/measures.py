@@ -14,6 +14,7 @@ from coldagent.messages.content import (
     text_of,
     with_preface,
     with_text,
+    without_kept_reasoning,
     without_media,
 )
 from coldagent.prompt.tokens import TokenCounter
@@ -93,7 +94,10 @@ class Tokens(Measure):
         return room
 
     def _within(self, turn: StoredTurn, room: int) -> list[BaseMessage]:
-        """Cut tool results; if need be drop tool steps, then pictures and the middle of texts."""
+        """Leave out reasoning, then tool results, tool steps, pictures and the middle of texts."""
+        turn = StoredTurn(turn.id, [without_kept_reasoning(message) for message in turn.sent])
+        if self.size(turn) <= room:
+            return turn.sent
         results = [at for at, message in enumerate(turn.sent) if message.type == "tool"]
         spare = room - _LEAST_RESULT_TOKENS * len(results)
         if results and self.cost(blanked(turn.sent, results)) <= spare:

@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage, HumanMessage
 from coldagent.errors import ConfigError
 from coldagent.messages.content import (
     CUT_MARK,
+    KEPT_REASONING,
     MEDIA_BLOCKS,
     as_json,
     blocks_of,
@@ -56,9 +57,9 @@ class TokenCounter:
             _check(custom)
 
     def messages(self, messages: Sequence[BaseMessage]) -> int:
+        texts = [text for m in messages if (text := m.additional_kwargs.get(KEPT_REASONING))]
         if self._custom:
-            return ceil(self._custom(list(messages))) if messages else 0
-        texts: list[str] = []
+            return ceil(self._custom([*messages, *map(HumanMessage, texts)])) if messages else 0
         fixed = sum(_collect(message, texts) for message in messages)
         return fixed + self._texts(texts) if messages else 0
 
