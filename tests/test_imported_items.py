@@ -89,3 +89,21 @@ def test_the_summary_model_is_told_of_pictures_and_files(provider):
     summary = next(body for body in bodies if "You keep the notes" in body)
     assert "User: [attached image] [attached file: lease.pdf]" in summary
     assert "UERG" in bodies[0]
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_calls_that_share_an_id_get_their_results_in_order(provider, at_once):
+    calls = [{"id": "a", "name": "look", "args": {"city": city}} for city in ("Oslo", "Cairo")]
+    results = [{"role": "tool", "tool_call_id": "a", "content": text} for text in ("-5C", "35C")]
+    items = [QUESTION, {"role": "assistant", "tool_calls": calls}, *results, MESSAGE]
+    agent = Agent(chat_model=provider.config(), chat_memory=True)
+    for batch in [items] if at_once else [[item] for item in items]:
+        agent.memory.history("u").add_messages(batch)
+    (turn,) = agent.memory.turns("u")
+    pairs = [(call.arguments["city"], call.result) for call in turn.calls]
+    assert pairs == [("Oslo", "-5C"), ("Cairo", "35C")]
+    if at_once:
+        assert len({call["id"] for call in turn.messages[1].tool_calls}) == 2
+    agent.chat("next", "u")
+    _, asked, first, second, *_ = provider.body["messages"]
+    assert [c["id"] for c in asked["tool_calls"]] == [first["tool_call_id"], second["tool_call_id"]]

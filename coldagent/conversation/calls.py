@@ -112,9 +112,10 @@ def calls_in(steps: Sequence[BaseMessage], id_prefix: str = "") -> list[Call]:
     for at, step in enumerate(steps):
         if not (made := calls_of(step)):
             continue
-        results = dict(_results_after(steps, at))
+        results = _results_after(steps, at)
         for number, asked in enumerate(made):
-            index = results.get(asked["id"], -1)
+            indices = results.get(asked["id"])
+            index = indices.pop(0) if indices else -1
             call = Call(
                 id=f"{id_prefix}{at}.{number}",
                 provider_id=asked["id"],
@@ -185,11 +186,14 @@ def listed(steps: Sequence[BaseMessage], turn_id: str) -> list[TurnCall]:
     return list(found.values())
 
 
-def _results_after(steps: Sequence[BaseMessage], at: int) -> Iterator[tuple[str, int]]:
+def _results_after(steps: Sequence[BaseMessage], at: int) -> dict[str, list[int]]:
+    """The indices of the results for each call id, in order, since calls may share an id."""
+    results: dict[str, list[int]] = {}
     for index in range(at + 1, len(steps)):
         if not isinstance(step := steps[index], ToolMessage):
-            return
-        yield step.tool_call_id, index
+            break
+        results.setdefault(step.tool_call_id, []).append(index)
+    return results
 
 
 def _with_record(call: Call, result: BaseMessage) -> Call:

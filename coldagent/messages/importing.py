@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any, cast
 
 from langchain_core.messages import (
@@ -20,6 +21,7 @@ from langchain_core.messages import (
 from pydantic import BaseModel
 
 from coldagent.errors import RequestError
+from coldagent.messages.call_ids import with_unique_call_ids
 from coldagent.messages.content import (
     Block,
     blocks_of,
@@ -62,6 +64,15 @@ def read_transcript(items: Iterable[Any]) -> list[BaseMessage]:
                 f"Item {index} of the list is not a LangChain message, an OpenAI message or a "
                 "message from an export."
             ) from None
+    return _with_distinct_calls(messages)
+
+
+def _with_distinct_calls(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """Rename calls of one message that share an id, unless their results may be added later."""
+    starts = [at for at, message in enumerate(messages) if message.type != "tool"]
+    for start, end in pairwise([*starts, len(messages)]):
+        if end < len(messages) or end - start > len(calls_of(messages[start])):
+            messages[start:end] = with_unique_call_ids(messages[start:end])
     return messages
 
 
@@ -150,13 +161,15 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
         calls.append(item["function_call"])
     if isinstance(content, list):
         blocks, content = content, []
+        listed = {_call(call)["id"] for call in calls}  # LangChain has a call in both places
         for block in blocks:
             kind = block.get("type") if isinstance(block, dict) else None
             if kind == "tool_result":
                 result = {"role": "tool", "tool_call_id": block["tool_use_id"]}
                 yield from _from_wire({**result, "content": block.get("content")})
             elif kind == "tool_use":
-                calls.append({**block, "args": block["input"]})
+                if block.get("id") not in listed:
+                    calls.append({**block, "args": block["input"]})
             else:
                 content.append(_standard_block(block))
         if blocks and not content and not calls:
@@ -169,7 +182,7 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
     if calls:
         if role not in ("assistant", "ai"):
             raise ValueError("only the assistant calls tools")
-        read = {call["id"]: call for call in map(_call, calls)}.values()
+        read = [_call(call) for call in calls]
         fields["tool_calls"] = [call for call in read if isinstance(call["args"], dict)]
         fields["invalid_tool_calls"] = [call for call in read if isinstance(call["args"], str)]
     elif content is None and "content" not in item:

@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
+from coldagent.messages.call_ids import with_unique_call_ids
 from coldagent.messages.content import Block, calls_of, is_text, text_of, with_content, with_preface
-from coldagent.providers.call_ids import with_unique_call_ids
 from coldagent.providers.profiles import ProviderProfile
 
 _SOUNDS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}

@@ -11,6 +11,7 @@ from langchain_core.messages.ai import add_ai_message_chunks
 
 from coldagent.errors import EmptyReplyError, WithheldReplyError
 from coldagent.events import Event, ReasoningEvent, TextEvent
+from coldagent.messages.call_ids import CALL_BLOCKS, copy_keyed
 from coldagent.messages.content import (
     FINISH_KEYS,
     calls_of,
@@ -23,7 +24,6 @@ from coldagent.messages.content import (
     with_text,
 )
 from coldagent.messages.thinking import ThinkSplitter, answer_in
-from coldagent.providers.call_ids import CALL_BLOCKS, copy_keyed
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
 from coldagent.providers.profiles import GENERIC, ProviderProfile, profile_named, profile_of
 
