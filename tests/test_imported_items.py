@@ -107,3 +107,39 @@ def test_calls_that_share_an_id_get_their_results_in_order(provider, at_once):
     agent.chat("next", "u")
     _, asked, first, second, *_ = provider.body["messages"]
     assert [c["id"] for c in asked["tool_calls"]] == [first["tool_call_id"], second["tool_call_id"]]
+
+
+NAMED = {"toolCallId": "c1", "toolName": "look"}
+INVOKED = {**NAMED, "state": "result", "args": {"city": "Oslo"}, "result": "21C"}
+INVOCATION = {"type": "tool-invocation", "toolInvocation": INVOKED}
+
+
+def model_messages(**result):
+    return [
+        {
+            "role": "assistant",
+            "content": [{"type": "tool-call", **NAMED, "input": {"city": "Oslo"}}],
+        },
+        {"role": "tool", "content": [{"type": "tool-result", **NAMED, **result}]},
+        MESSAGE,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("items", "state"),
+    [
+        ([{"role": "assistant", "content": "Sunny.", "parts": [INVOCATION, TEXT]}], "done"),
+        ([{"role": "assistant", "content": "Sunny.", "parts": [INVOCATION]}], "done"),
+        (model_messages(output={"type": "text", "value": "21C"}), "done"),
+        (model_messages(output={"type": "content", "value": [{**TEXT, "text": "21C"}]}), "done"),
+        (model_messages(output={"type": "error-text", "value": "21C"}), "failed"),
+        (model_messages(result="21C"), "done"),
+    ],
+)
+def test_vercels_tool_calls_are_kept(provider, items, state):
+    agent = Agent(chat_model=provider.config(), chat_memory=True)
+    agent.memory.history("u").add_messages([QUESTION, *items])
+    (call,) = agent.memory.turns("u")[0].calls
+    assert (call.arguments, call.result, call.state) == ({"city": "Oslo"}, "21C", state)
+    agent.chat("next", "u")
+    assert json.dumps(provider.body).count("Sunny.") == 1

@@ -48,6 +48,7 @@ _NOT_HISTORY = {
 _RESULT_KEYS = "error", "output", "outputs", "results", "result"
 _ENVELOPE_KEYS = {"type", "id", "call_id", "status", "caller", *_RESULT_KEYS}
 _DISPLAY_PARTS = "reasoning", "step-start", "source", "data-"
+_DECLINED = "The user declined this call."
 _REMOVE_ALL = "__remove_all__"  # LangGraph's id for every earlier message
 
 
@@ -153,12 +154,13 @@ def _from_langchain(message: BaseMessage) -> Iterator[BaseMessage]:
 
 
 def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
-    """Convert a message in OpenAI's or Anthropic's format."""
+    """Convert a message in OpenAI's, Anthropic's or Vercel's format."""
     role = item["role"]
     content = item.get("content") or item.get("refusal") or item.get("audio", {}).get("transcript")
     calls = list(item.get("tool_calls", ()))
     if item.get("function_call"):
         calls.append(item["function_call"])
+    results: list[BaseMessage] = []  # these follow the message, which may hold their calls
     if isinstance(content, list):
         blocks, content = content, []
         listed = {_call(call)["id"] for call in calls}  # LangChain has a call in both places
@@ -170,9 +172,17 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
             elif kind == "tool_use":
                 if block.get("id") not in listed:
                     calls.append({**block, "args": block["input"]})
+            elif kind == "tool-call":
+                arguments = block.get("input", block.get("args"))
+                calls.append(
+                    {"id": block["toolCallId"], "name": block["toolName"], "args": arguments}
+                )
+            elif kind == "tool-result":
+                results += _from_wire(_from_tool_result(block))
             else:
                 content.append(_standard_block(block))
         if blocks and not content and not calls:
+            yield from results
             return
     fields: dict[str, Any] = {
         key: item[key] for key in ("name", "id", "tool_call_id", "artifact") if key in item
@@ -190,6 +200,7 @@ def _from_wire(item: dict[str, Any]) -> Iterator[BaseMessage]:
         if has_unread or role in ("user", "human"):
             raise ValueError("no content")
     yield from convert_to_messages([{"role": role, "content": content or "", **fields}])
+    yield from results
 
 
 def _standard_block(block: Block) -> Block:
@@ -227,7 +238,7 @@ def _chat_messages(item: Item) -> Iterator[Item]:
         return
     if "role" not in item and kind is not None:
         yield from _from_typed(item)
-    elif item.get("content"):
+    elif item.get("content") and not any(map(_is_tool_part, item.get("parts", ()))):
         yield item
     elif item.get("parts"):
         yield from _from_parts(item)
@@ -277,7 +288,10 @@ def _from_parts(item: Item) -> Iterator[Item]:
     role = "assistant" if item["role"] == "model" else item["role"]
     fields: Item = {key: item[key] for key in ("name", "id") if key in item}
     blocks: list[Item] = []
-    for part in item["parts"]:
+    parts = list(item["parts"])
+    if item.get("content") and not any(part.get("type", "text") == "text" for part in parts):
+        parts.append({"text": item["content"]})
+    for part in parts:
         kind = part.get("type", "text")
         if kind.startswith(_DISPLAY_PARTS) or part.get("thought"):
             continue
@@ -285,14 +299,14 @@ def _from_parts(item: Item) -> Iterator[Item]:
             blocks.append({"type": "text", "text": part["text"]})
         elif kind == "file":
             blocks.append(_file(part))
-        elif kind.startswith("tool-") or kind == "dynamic-tool":
+        elif _is_tool_part(part):
             step = part.get("toolInvocation", part)  # as version 4 has it
             id_, name = step["toolCallId"], step.get("toolName") or kind.removeprefix("tool-")
             call = {"id": id_, "name": name, "args": step.get("input", step.get("args"))}
             yield {"role": role, "content": blocks, "tool_calls": [call]}
             blocks = []
             if step.get("state") == "output-denied":
-                yield _result(id_, "The user declined this call.") | {"status": "error"}
+                yield _result(id_, _DECLINED) | {"status": "error"}
             elif step.get("state") == "output-error":
                 yield _result(id_, step["errorText"]) | {"status": "error"}
             elif "output" in step or "result" in step:
@@ -301,6 +315,28 @@ def _from_parts(item: Item) -> Iterator[Item]:
             raise ValueError("an unknown part")
     if blocks:
         yield {**fields, "role": role, "content": blocks}
+
+
+def _is_tool_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type", "").startswith(("tool-", "dynamic-tool"))
+
+
+def _from_tool_result(part: Item) -> Item:
+    """Convert a `tool-result` of Vercel's AI SDK. Version 4 has `result` in place of `output`."""
+    output = part["output"] if "output" in part else {"type": "json", "value": part["result"]}
+    kind = output["type"]
+    if kind == "execution-denied":
+        return _result(part["toolCallId"], _DECLINED) | {"status": "error"}
+    value = output["value"]
+    content = [_output_block(each) for each in value] if kind == "content" else _as_text(value)
+    status = "error" if kind.startswith("error-") or part.get("isError") else "success"
+    return _result(part["toolCallId"], content) | {"status": status}
+
+
+def _output_block(part: Item) -> Item:
+    if part["type"] == "text":
+        return part
+    return _file({**part, "url": part.get("url") or f"data:;base64,{part['data']}"})
 
 
 def _file(part: Item) -> Item:
