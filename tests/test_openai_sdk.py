@@ -244,7 +244,9 @@ def test_the_pieces_of_a_reasoning_block_are_sent_back_joined(raw, way):
 @every_way
 def test_a_patch_of_the_stock_class_keeps_calls_from_the_service(provider, way, stock):
     result = ChatResult(generations=[ChatGeneration(message=AIMessage("Mock"))])
-    chunk = ChatGenerationChunk(message=AIMessageChunk("Mock"))
+    chunk = ChatGenerationChunk(
+        message=AIMessageChunk("Mock"), generation_info={"finish_reason": "stop"}
+    )
 
     async def chunks(*args, **kwargs):
         yield chunk

@@ -173,7 +173,8 @@ class _ChatCompletions(base.BaseChatOpenAI):
             all(hasattr(super(_ChatCompletions, self), name) for name in OPENAI_MODEL)
             and all(hasattr(base, name) for name in OPENAI_MODULE)
             and all(
-                _is_from("langchain_openai", getattr(super(_ChatCompletions, self), name))
+                _is_from("langchain_openai", getattr(stock, name))
+                for stock in (super(), base.BaseChatOpenAI)
                 for name in ("_generate", "_agenerate", "_stream", "_astream")
             )
             and async_ is not None
@@ -299,9 +300,10 @@ def _check_was_stream(stream: Any, deltas: Deltas) -> None:
 
 def _is_from(package: str, method: Any) -> bool:
     """False for a mock or a tracer. Those can copy a function's names, but not its globals."""
-    if type(method) is not MethodType or type(method.__func__) is not FunctionType:
+    function = method.__func__ if type(method) is MethodType else method
+    if type(function) is not FunctionType:
         return False
-    return str(method.__func__.__globals__.get("__name__")).startswith(f"{package}.")
+    return str(function.__globals__.get("__name__")).startswith(f"{package}.")
 
 
 def _as_data(reply: Any) -> Any:
