@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         TurnCall,
         Usage,
     )
+    from coldagent.runnable import RunnableWithMemory
     from coldagent.streams import AsyncChatStream, ChatStream
     from coldagent.tools.mcp.client import MCPClient
 else:
@@ -53,6 +54,7 @@ else:
         "Preferences": "memory.preferences",
         "Preview": "response",
         "ReasoningEvent": "events",
+        "RunnableWithMemory": "runnable",
         "SearchHit": "response",
         "Settings": "config.settings",
         "TextEvent": "events",
@@ -96,6 +98,7 @@ __all__ = [
     "Preview",
     "ReasoningEvent",
     "RequestError",
+    "RunnableWithMemory",
     "SearchHit",
     "Settings",
     "StoreError",

@@ -25,7 +25,7 @@ Import everything from `coldagent`, unless a heading names another module.
 """
 SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
-    "Middleware": "middleware.MemoryMiddleware",
+    "Memory for LangChain apps": "RunnableWithMemory middleware.MemoryMiddleware",
     "Stored data": "Memory Preferences History Turn TurnCall Conversation SearchHit",
     "Responses": "ChatResponse Usage ToolExecution PendingCall Preview",
     "Streams": "ChatStream AsyncChatStream TextEvent ReasoningEvent ToolCallEvent ToolResultEvent",
@@ -33,7 +33,14 @@ SECTIONS = {
     "StoreError ToolError GuardrailError",
     "Testing": "testing.ScriptedChatModel testing.tool_call testing.StoreContract",
 }
-BUILT = ("Agent", "ChatModel", "MCPClient", "MemoryMiddleware", "ScriptedChatModel")
+BUILT = (
+    "Agent",
+    "ChatModel",
+    "MCPClient",
+    "MemoryMiddleware",
+    "RunnableWithMemory",
+    "ScriptedChatModel",
+)
 """The classes whose constructor is shown."""
 IMPORTED_BY_MODULE = ("testing.", "middleware.")
 # Members that only coldagent itself, LangChain, pydantic or pytest uses.
@@ -42,6 +49,7 @@ INTERNAL = re.compile(
     r"|Caller\.with_context|Usage\.of|Memory\.has_anonymous_data|ScriptedChatModel\.bind_tools"
     r"|History\.(load|save|turns_from|own_turns)"
     r"|MemoryMiddleware\.(state_schema|a?(before_agent|wrap_model_call|after_agent))"
+    r"|RunnableWithMemory\.(OutputType|get_graph)"
     r"|StoreContract\.(?!history_only).*"
 )
 

@@ -1,4 +1,4 @@
-"""The turn behind LangChain's `RunnableWithMessageHistory`. The one importer of that class."""
+"""The turn behind LangChain's `RunnableWithMessageHistory`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -18,7 +18,7 @@ from coldagent.turn.engine import Engine
 from coldagent.turn.parent import parent_in
 from coldagent.turn.runnable import TurnRunnable
 
-_SPECS = [
+SESSION_SPECS = [
     ConfigurableFieldSpec("session_id", str, "Session ID", "The user.", None, is_shared=True),
     ConfigurableFieldSpec(
         "conversation_id", str | None, "Conversation ID", "Optional.", None, is_shared=True
@@ -46,7 +46,7 @@ class TurnWithHistory(RunnableWithMessageHistory):
             self,
             bound=TurnRunnable(blueprint),
             get_session_history=get_session_history,
-            history_factory_config=_SPECS,
+            history_factory_config=SESSION_SPECS,
             needs_session=needs_session,
         )
 
