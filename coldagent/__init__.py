@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from coldagent.agent import Agent
     from coldagent.chat_model import ChatModel
     from coldagent.config.settings import Settings
-    from coldagent.events import Event, ReasoningEvent, TextEvent, ToolCallEvent, ToolResultEvent
+    from coldagent.events import ReasoningEvent, TextEvent, ToolCallEvent, ToolResultEvent
     from coldagent.memory.api import Memory
     from coldagent.memory.history import History
     from coldagent.memory.preferences import Preferences
@@ -46,7 +46,6 @@ else:
         "ChatResponse": "response",
         "ChatStream": "streams",
         "Conversation": "response",
-        "Event": "events",
         "History": "memory.history",
         "MCPClient": "tools.mcp.client",
         "Memory": "memory.api",
@@ -87,7 +86,6 @@ __all__ = [
     "ConfigError",
     "Conversation",
     "EmptyReplyError",
-    "Event",
     "GuardrailError",
     "History",
     "MCPClient",

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import socket
 import uuid
 
@@ -16,6 +17,20 @@ settings.load_profile("seeded")
 
 _OUTSIDE_SETTINGS = ("COLDAGENT_", "LANGCHAIN_", "LANGSMITH_", "OPENAI_", "AZURE_", "ANTHROPIC_")
 _OUTSIDE_SETTINGS += ("GOOGLE_API", "GEMINI_", "MISTRAL_", "OLLAMA_")
+
+_SERVERS = re.compile("redis|sentinel|cluster|postgres|pgbouncer|memcached", re.IGNORECASE)
+_SLOW_FILES = re.compile(
+    "cli|connections|docs|faults|hostile|imported_histories|mcp|openai_sdk|providers|recall|server"
+    "|state_machine|store_contract|store_deadlines|web_chat|windows"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        names = " ".join([item.nodeid, *getattr(item, "fixturenames", ())])
+        if _SERVERS.search(names) or _SLOW_FILES.search(item.path.name):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

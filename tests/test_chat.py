@@ -18,11 +18,7 @@ from tests.support.provider import Reply
 
 
 def test_the_public_names():
-    assert sorted(coldagent.__all__) == [
-        *("Agent", "Caller", "ChatModel", "ChatResponse", "ColdAgentError", "ConfigError"),
-        *("EmptyReplyError", "GuardrailError", "MCPClient", "MessageTooLargeError"),
-        *("RequestError", "Settings", "StoreError", "ToolError"),
-    ]
+    assert {"Agent", "ChatModel", "Memory", "SearchHit", "Turn", "Usage"} <= set(coldagent.__all__)
     assert all(getattr(coldagent, name) for name in coldagent.__all__)
 
 

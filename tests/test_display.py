@@ -69,7 +69,3 @@ def test_help_shows_a_methods_real_name_and_result():
         assert "Flow[" not in text
     assert (agent.memory.export.__name__, agent.memory.aexport.__name__) == ("export", "aexport")
     assert inspect.signature(agent.memory.turns).return_annotation == list[coldagent.Turn]
-
-
-def test_every_public_name_can_be_imported():
-    assert all(getattr(coldagent, name) for name in coldagent.__all__)
