@@ -16,6 +16,7 @@ from langchain_core.messages import (
     SystemMessage,
 )
 from langchain_core.prompt_values import PromptValue
+from langchain_core.runnables import ensure_config
 
 from coldagent.config.keys import Keys, suggest
 from coldagent.errors import MessageTooLargeError, RequestError
@@ -121,6 +122,8 @@ class Request:
     context: Mapping[str, Any] | None = field(default=None, repr=False)
     answers: Mapping[str, bool | str] | None = field(default=None, repr=False)
     """The user's answers to calls that wait for approval. Such a request has no messages."""
+    others_work: Sequence[BaseMessage] = field(default=(), repr=False)
+    """In a graph: what other nodes have added after the user's message."""
 
 
 class _RequestKeys(Keys):
@@ -236,11 +239,19 @@ def _from_messages(given: object) -> Request:
     check_size([message.content for message in messages])
     system = [text_of(message) for message in messages if isinstance(message, SystemMessage)]
     messages = [sendable(each) for each in messages if not isinstance(each, SystemMessage)]
+    others_work: list[BaseMessage] = []
+    if (
+        messages
+        and messages[-1].type != "human"
+        and "langgraph_node" in ensure_config()["metadata"]
+    ):
+        while messages and messages[-1].type != "human":
+            others_work.insert(0, messages.pop())
     if not messages or not isinstance(last := messages[-1], HumanMessage):
         raise RequestError("A request must end with a user message.")
     if not text_of(last).strip() and all(map(is_text, blocks_of(last))):
         raise RequestError("The message is blank. Send some text, an image or a file.")
-    return Request(messages, well_formed("\n\n".join(system)))
+    return Request(messages, well_formed("\n\n".join(system)), others_work=others_work)
 
 
 def check_size(content: object) -> None:

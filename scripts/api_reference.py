@@ -47,8 +47,8 @@ IMPORTED_BY_MODULE = ("testing.", "middleware.")
 INTERNAL = re.compile(
     r"\w+\.(_.*|config_specs|model_config|model_post_init|settings_customise_sources)"
     r"|Caller\.with_context|Usage\.of|Memory\.has_anonymous_data|ScriptedChatModel\.bind_tools"
-    r"|History\.(load|save|turns_from|own_turns)"
-    r"|MemoryMiddleware\.(state_schema|a?(before_agent|wrap_model_call|after_agent))"
+    r"|History\.(load|save|turns_from|scope_id|own_turns)"
+    r"|MemoryMiddleware\.(state_schema|a?(before_agent|wrap_model_call|wrap_tool_call|after_agent))"
     r"|RunnableWithMemory\.(OutputType|get_graph)"
     r"|StoreContract\.(?!history_only).*"
 )

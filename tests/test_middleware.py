@@ -22,7 +22,7 @@ from tests.support.helpers import FILLER, KEY, exchanges, stored, texts
 from tests.support.provider import PROVIDERS, Reply
 
 ADA = {"configurable": {"session_id": "ada"}}
-THREAD = {"configurable": {"session_id": "ada", "thread_id": "1"}}
+THREAD = {"configurable": {"session_id": "ada", "thread_id": "1", "conversation_id": None}}
 ADDS = Reply(calls=[("add", {"a": 1, "b": 2})])
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 
@@ -122,7 +122,7 @@ def test_a_client_may_resend_its_history(app, memory, provider):
     assert stored(memory, "ada")[::2] == ["old", "one", "two"]
 
 
-def test_a_thread_neither_repeats_nor_holds_the_history(app, name, provider):
+def test_a_thread_keeps_its_messages_and_never_holds_the_history(app, name, provider):
     memory, saver = MemoryMiddleware(name=name, max_messages=4, recall=True), InMemorySaver()
     memory.memory.history("ada").add_messages(exchanges("My parrot is Zanzibar", *FILLER[:5]))
     say(app(checkpointer=saver), "before the middleware", THREAD)
@@ -131,14 +131,14 @@ def test_a_thread_neither_repeats_nor_holds_the_history(app, name, provider):
     provider.script("I know.")
     state = say(graph, "What is my parrot called?", THREAD)
     assert "Zanzibar" in prompt(provider)[-1]
-    assert prompt(provider).count("Hello") == 1
-    assert "before the" not in str([prompt(provider), stored(memory, "ada")])
-    assert texts(state["messages"])[2:] == ["What is my parrot called?", "I know."]
+    asked = ["before the middleware", "Hello", "What is my parrot called?"]
+    assert prompt(provider)[:4:2] == asked[:2]
+    assert texts(state["messages"])[::2] == stored(memory, "ada")[-6::2] == asked
     assert "Zanzibar" not in str([updates, *saver.list(THREAD)])
     assert "idle" not in str([updates, *saver.list(THREAD)])
     memory.memory.forget("ada")
     say(graph, "Anew", THREAD)
-    assert prompt(provider) == ["Anew"]
+    assert (prompt(provider), stored(memory, "ada")[::2]) == (["Anew"], ["Anew"])
 
 
 @pytest.mark.parametrize("forgets", [False, True])
@@ -157,7 +157,7 @@ def test_another_instance_resumes_an_approval(app, provider, sqlite_url, forgets
         if forgets:
             memory.memory.forget("ada")
         with pytest.raises(RequestError, match="began with"):
-            run(APPROVE, {"configurable": {"session_id": "bob", "thread_id": "1"}})
+            run(APPROVE, {"configurable": {**THREAD["configurable"], "session_id": "bob"}})
         run(None)
         said = ["Hi", "Hello.", "Sum it", "", "3", "", "3"]
         assert prompt(provider) == said[2 * forgets :]
@@ -224,8 +224,9 @@ def test_a_run_that_fails_after_a_tool_is_continued(app, memory, provider, again
         say(graph, "Sum it", THREAD)
     assert stored(memory, "ada") == ["Sum it", "", "3"]
     graph.invoke(again, THREAD)
-    assert prompt(provider) == ["Sum it", "", "3", "", "3"]
-    assert stored(memory, "ada") == [*prompt(provider), "Three."]
+    turns = memory.memory.turns("ada")
+    assert [turn.status for turn in turns] == [*["interrupted"] * bool(again), "complete"]
+    assert prompt(provider)[:3] + prompt(provider)[-2:] == ["Sum it", "", "3", "", "3"]
 
 
 def test_forget_during_a_run_stores_nothing(app, memory, provider):

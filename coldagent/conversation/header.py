@@ -44,6 +44,10 @@ class ConversationHeader(NamedTuple):
     """The id of its first turn ever, which tells it from another one of the same name."""
     fell_back: bool = False
     """An edit or an undo has dropped the latest summary, and none has been made since."""
+    abandoned: tuple[str, ...] = ()
+    """The `question_key` of turns that a thread left by forking. It may return to them."""
+    threads: tuple[tuple[str, str], ...] = ()
+    """Each member and LangGraph thread whose checkpoints are to be erased with it."""
     reserved_by: str = ""
     """The random token of a writer that others wait for. See `writing.py`."""
     has_old_key: bool = False
@@ -71,6 +75,8 @@ class ConversationHeader(NamedTuple):
             "holds": self.holds,
             "origin": self.origin,
             "fell_back": self.fell_back,
+            "abandoned": self.abandoned,
+            "threads": self.threads,
             "reserved_by": self.reserved_by,
         }
 
@@ -97,6 +103,8 @@ class ConversationHeader(NamedTuple):
             holds=tuple(Hold(*each) for each in fields.get("holds", ())),
             origin=fields.get("origin", ""),
             fell_back=fields.get("fell_back", False),
+            abandoned=tuple(fields.get("abandoned", ())),
+            threads=tuple(map(tuple, fields.get("threads", ()))),
             reserved_by=fields.get("reserved_by", ""),
             has_old_key=fields.get("old_key", False),
         )

@@ -77,7 +77,7 @@ class PendingWrite:
         first = removed[0]
         at = index_of(first.id, snapshot.turns)
         replaced = [turn for turn in removed if not (old and turn.version == old.version)]
-        turns = approved_parts(replaced, turns[-1].messages) + turns
+        turns = approved_parts(replaced, [m for turn in turns for m in turn.messages]) + turns
         later = [turn for turn in snapshot.turns[at:] if turn.version not in found]
         skip = _unchanged_messages(first, turns[0])
         written = placed([*turns, *later], first.start)
@@ -116,7 +116,8 @@ def _appended(turn: StoredTurn, old: StoredTurn, snapshot: Snapshot) -> Layout:
     """For a store that can only append: the rest of the turn, or else all of it again."""
     stored = len(old.messages)
     is_last = snapshot.turns[-1].version == old.version
-    if is_last and old.messages[-1].type == "tool" and len(turn.messages) > stored:
+    goes_on = old.messages[-1].type == "tool" or old.status == "complete"
+    if is_last and goes_on and len(turn.messages) > stored:
         return Layout(snapshot.turns[:-1], placed([turn], old.start), own=0, skip=stored)
     again = replace(turn, id=new_turn_id(snapshot.cursor.end))
     return Layout(snapshot.turns, placed([again], snapshot.cursor.end), own=0)

@@ -23,7 +23,11 @@ def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> li
     ids = [turn.id, *(new_id() for _ in turn.messages[2:]), turn.version or new_id()][skip:]
     if not skip:
         bodies[0] |= _non_empty(
-            by=turn.member, metadata=turn.metadata, fingerprint=turn.fingerprint
+            by=turn.member,
+            metadata=turn.metadata,
+            fingerprint=turn.fingerprint,
+            generated=turn.is_generated,
+            thread=turn.thread,
         )
     # These fields go on the last record, so that steps which continue the turn replace them.
     bodies[-1] |= _non_empty(
@@ -89,6 +93,9 @@ def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Store
             request=last.get("request"),
             fingerprint=first.get("fingerprint", ""),
             duration=last.get("duration", 0.0),
+            # Version 0.2.0 did not mark generated turns, but recorded usage for no others.
+            is_generated=first.get("generated", "usage" in last),
+            thread=first.get("thread", ""),
             version=id_of(records[-1], start + len(records) - 1),
             start=start,
             stored_bytes=sum(map(len, records)),

@@ -49,6 +49,10 @@ class StoredTurn:
     """The real question's fingerprint, if it was redacted and asking it again may continue it."""
     duration: float = _internal(0.0)
     """For an unfinished turn: the seconds from `created_at` to its latest step."""
+    is_generated: bool = _internal(False)
+    """Whether it was answered in this conversation, rather than imported."""
+    thread: str = _internal("")
+    """The LangGraph thread that it belongs to, if any."""
     version: str = _internal("")
     """The id of its last record, which is new whenever the turn is rewritten."""
     start: int = _internal(0)
@@ -87,6 +91,19 @@ class StoredTurn:
             known = self.derived[kind] = key, compute()
         value: T = known[1]
         return value
+
+
+class ThreadTurn(StoredTurn):
+    """A turn with the messages that a graph has for it, which are sent with nothing added."""
+
+    @cached_property
+    def sent(self) -> list[BaseMessage]:
+        return _paired([capped(_portable(message)) for message in self.messages])
+
+
+def question_key(question: BaseMessage) -> str:
+    """A short form of the id that a graph gave the question."""
+    return f"{crc32(str(question.id).encode()):08x}"
 
 
 def new_turn_id(position: int) -> str:

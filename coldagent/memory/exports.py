@@ -68,6 +68,8 @@ def _turn_form(turn: StoredTurn) -> dict[str, Any]:
         "request": turn.request,
         "fingerprint": turn.fingerprint,
         "duration": turn.duration,
+        "generated": turn.is_generated,
+        "thread": turn.thread,
     }
     return {
         "id": turn.id,
@@ -120,6 +122,8 @@ class _Turn(_Form):
     request: _Request | None = None
     fingerprint: str = ""
     duration: float = 0
+    generated: bool = False
+    thread: str = ""
 
     def with_messages(self, messages: list[BaseMessage], member: str) -> StoredTurn:
         return StoredTurn(
@@ -136,6 +140,8 @@ class _Turn(_Form):
             else None,
             fingerprint=self.fingerprint,
             duration=self.duration,
+            is_generated=self.generated,
+            thread=self.thread,
             version=new_id(),
         )
 
@@ -255,6 +261,7 @@ class ExportedConversation(_Form):
             title=now.header.title or text(self.title or ""),
             default_title=text(self.opening or "") or now.header.default_title,
             holds=holds_for_waiting(turns),
+            threads=now.header.threads,
             origin=now.header.origin or self.origin or "",
         )
 

@@ -1,5 +1,6 @@
 """A conversation as a LangChain chat message history."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -35,6 +36,11 @@ class History(BaseChatMessageHistory):
     def load(self, before: str | None = None) -> Flow[Snapshot]:
         """Read enough history for the next turn, or for one that replaces the turn `before`."""
         return self.policy.read(self.log, before)
+
+    @property
+    def scope_id(self) -> str:
+        """Replies carry it beside their `turn_id`, to tell which conversation that id is from."""
+        return hashlib.sha256(self.log.address.chat.encode()).hexdigest()[:12]
 
     def save(self, pending_write: PendingWrite) -> Flow[Stored | None]:
         """Store the turns. Return None if the conversation was erased meanwhile."""

@@ -1,5 +1,6 @@
 """Decides which turns to read, what goes into a prompt, and when to summarise and store."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -58,10 +59,17 @@ class MemoryPolicy:
         parts = parts._replace(found=found, conversation=unescape(log.address.conversation))
         return parts, budget.prompt(parts)
 
-    def read(self, log: Log, before: str | None = None) -> Flow[Snapshot]:
-        """Read enough history for the next turn, or for one that replaces the turn `before`."""
+    def read(
+        self, log: Log, before: str | None = None, reaches: Callable[[Snapshot], bool] | None = None
+    ) -> Flow[Snapshot]:
+        """Read enough history for the next turn, or for one that replaces the turn `before`.
+
+        `reaches` says whether a snapshot goes back far enough for the caller.
+        """
 
         def suffices(snapshot: Snapshot) -> bool:
+            if reaches and not reaches(snapshot):
+                return False
             own = (
                 hold for hold in live(snapshot.header.holds) if hold.member == log.address.member
             )
@@ -117,7 +125,8 @@ class MemoryPolicy:
     def add(self, log: Log, pending_write: PendingWrite) -> Flow[Stored | None]:
         """Store the turns. Return None if the conversation was erased meanwhile."""
         basis, stored = pending_write.basis, None
-        oldest = next(filter(None, (*pending_write.replaces, pending_write.continues)), None)
+        rewritten = filter(None, (*pending_write.replaces[:1], pending_write.continues))
+        oldest = min(rewritten, key=lambda turn: turn.start, default=None)
 
         def reaches_oldest(snapshot: Snapshot) -> bool:
             at = index_of(oldest.id, snapshot.turns) if oldest else -1
@@ -164,11 +173,11 @@ class MemoryPolicy:
         def plan(now: Snapshot) -> Write | None:
             theirs = [turn for turn in now.turns if turn.member == member]
             others = tuple(each for each in now.header.summaries if member not in each.members)
-            if not theirs and others == now.header.summaries:
+            threads = tuple(each for each in now.header.threads if each[0] != member)
+            header = now.header._replace(summaries=others, threads=threads)
+            if not theirs and header == now.header:
                 return None
-            return self._planner.removing(
-                log, now._replace(header=now.header._replace(summaries=others)), theirs
-            )
+            return self._planner.removing(log, now._replace(header=header), theirs)
 
         member = log.address.member
         yield from change(log, (yield from log.whole()), plan, log.whole)

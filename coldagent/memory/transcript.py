@@ -71,7 +71,7 @@ def set_title(history: History, title: object) -> Flow[None]:
 
     def plan(now: Snapshot) -> Write:
         header = now.header._replace(title=text, default_title="", retention=now.retention)
-        is_empty = not (text or now.length or header.summaries)
+        is_empty = not (text or now.length or header.summaries or header.threads)
         ttl = None if now.length else history.policy.keys.ttl
         return Write(
             now.cursor, [], b"" if is_empty else log.encoded_header(header), ttl=ttl, erases=True

@@ -12,13 +12,14 @@ from coldagent.conversation.holds import holds_after
 from coldagent.conversation.log import Log, Snapshot
 from coldagent.conversation.pending_write import Layout, PendingWrite
 from coldagent.conversation.retention import Retention
-from coldagent.conversation.turn import StoredTurn, extended, index_of, placed
+from coldagent.conversation.turn import StoredTurn, extended, index_of, placed, question_key
 from coldagent.messages.content import text_of
 from coldagent.prompt.budget import Budget
 from coldagent.prompt.measures import Tokens
 from coldagent.stores.contract import EVERYTHING, Write, mark_of
 
 MAX_SUMMARIES = 6
+MAX_ABANDONED = 500
 _TITLE_CHARACTERS = 60
 
 
@@ -44,6 +45,8 @@ class WritePlanner:
         header = header_cut_at(now, start, layout.moves_turns)
         keep_from = 0
         header = _with_summaries(header, pending_write, now, turns)
+        if layout.turn.thread:
+            header = _with_abandoned(header, layout)
         if log.store.can_trim:
             header, keep_from = self._retained(header, pending_write, layout, now, turns)
         if self.summarizes:
@@ -122,7 +125,9 @@ class WritePlanner:
         header = header_cut_at(now, at, moves_turns=bool(kept))._replace(
             retention=retention, holds=holds
         )
-        is_empty = at == now.first and not (kept or header.summaries or header.title)
+        is_empty = at == now.first and not (
+            kept or header.summaries or header.title or header.threads
+        )
         return Write(
             now.cursor,
             log.encoded(kept),
@@ -156,6 +161,13 @@ def _with_summaries(
     if index < 0 or turns[index].end != last.end:
         return header
     return header._replace(summaries=(*header.summaries, *pending_write.summaries), fell_back=False)
+
+
+def _with_abandoned(header: ConversationHeader, layout: Layout) -> ConversationHeader:
+    removed = (question_key(turn.messages[0]) for turn in layout.removed if turn.thread)
+    written = {question_key(turn.messages[0]) for turn in layout.written}
+    abandoned = [key for key in (*header.abandoned, *removed) if key not in written]
+    return header._replace(abandoned=tuple(abandoned[-MAX_ABANDONED:]))
 
 
 def _has_real_arguments(turn: StoredTurn) -> bool:

@@ -98,6 +98,13 @@ def framed_recall(quotes: Iterable[tuple[StoredMessage, str]]) -> str:
     return framed_history("".join(parts))
 
 
+def framed_work(messages: Sequence[BaseMessage]) -> str:
+    """What a graph's other agents have done since the user's question."""
+    if not (lines := lines_of(messages)):
+        return ""
+    return f"Other assistants have worked on the message below.\n{framed_history(as_quote(lines))}"
+
+
 def framed_history(text: str) -> str:
     return _framed("earlier_in_conversation", text) + "\n" if text else ""
 

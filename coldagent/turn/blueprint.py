@@ -14,6 +14,7 @@ from coldagent.flow import Flow
 from coldagent.messages.content import text_of, with_text
 from coldagent.private_names import needed_for
 from coldagent.prompt.budget import PromptParts
+from coldagent.prompt.framing import framed_work
 from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.delegate import DelegationTool
 from coldagent.turn.guardrails import Guardrails, Rejection
@@ -87,14 +88,19 @@ class AgentBlueprint:
         return self.toolbox.schemas
 
     def screened(self, messages: list[BaseMessage], caller: Caller) -> Flow[list[BaseMessage]]:
-        passed = list(messages)
+        """The messages after the input guardrails. A blocked earlier turn is left out."""
+        passed, is_blocked = list[BaseMessage](), False
         for at, message in enumerate(messages):
             if isinstance(message, HumanMessage):
                 text = text_of(message)
                 outcome = yield from self.input_guardrails.screen(text, caller)
-                if isinstance(outcome, Rejection):
+                is_blocked = isinstance(outcome, Rejection)
+                if isinstance(outcome, Rejection) and at == len(messages) - 1:
                     raise outcome.error
-                passed[at] = message if outcome == text else with_text(message, outcome)
+                if isinstance(outcome, str) and outcome != text:
+                    message = with_text(message, outcome)
+            if not is_blocked:
+                passed.append(message)
         return passed
 
     def prompt_parts(
@@ -114,7 +120,7 @@ class AgentBlueprint:
             state.question,
             persona="\n\n".join(filter(None, (persona, request.instructions))),
             schemas=[each for each in (tool_schemas, reply_schema) if each],
-            instruction=schema.instruction if schema else "",
+            instruction=(schema.instruction if schema else "") + framed_work(request.others_work),
             passages=(yield from retriever.passages(query, caller, config)) if retriever else (),
             steps=state.steps,
         )

@@ -21,6 +21,11 @@ def task_in(config: RunnableConfig) -> str | None:
     return given.get("checkpoint_ns") if "thread_id" in given else None
 
 
+def thread_in(config: RunnableConfig) -> str:
+    thread = config.get("configurable", {}).get("thread_id")
+    return "" if thread is None else str(thread)
+
+
 def is_pause(error: BaseException) -> bool:
     errors = sys.modules.get("langgraph.errors")
     return errors is not None and isinstance(error, errors.GraphInterrupt)

@@ -24,6 +24,7 @@ from coldagent.response import Status, Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval
 from coldagent.turn.parent import ParentTurn
+from coldagent.turn.resent import redacted
 from coldagent.turn.start import TurnStart, saved_request
 from coldagent.turn.stored_form import StoredForm
 
@@ -172,7 +173,7 @@ class Recorder:
             history.log,
             replace(
                 pending_write,
-                turns=[*map(self._form.earlier, pending_write.turns), turn],
+                turns=[*(redacted(t, self._form.redactor) for t in pending_write.turns), turn],
                 trims=self._has_ended,
             ),
             self._edge,
@@ -216,6 +217,7 @@ class Recorder:
             status=status,
             request=saved_request(start, self._form.redactor) if is_waiting else None,
             fingerprint=fingerprint,
+            is_generated=True,
             duration=round(duration, 3),
             version=new_id(),
         )

@@ -19,7 +19,7 @@ from coldagent.conversation.calls import (
 from coldagent.conversation.holds import retry_deadline
 from coldagent.conversation.log import Snapshot
 from coldagent.conversation.pending_write import PendingWrite, StaleError, approved_parts
-from coldagent.conversation.turn import StoredTurn, as_sent, index_of, new_turn_id, position_in
+from coldagent.conversation.turn import StoredTurn, as_sent, index_of, new_turn_id
 from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
@@ -29,7 +29,7 @@ from coldagent.stores.codec import new_id
 from coldagent.text.fingerprints import is_same
 from coldagent.text.redaction import Redactor
 from coldagent.turn import approval, graph
-from coldagent.turn.resent import not_yet_stored
+from coldagent.turn.resent import follow_transcript
 from coldagent.turn.schema import named_schema, schema_name
 from coldagent.turn.state import TurnState, tool_steps
 
@@ -60,17 +60,21 @@ def for_question(
     delegated_steps: Sequence[BaseMessage] = (),
 ) -> Flow[TurnStart]:
     """Start a turn on a question. A delegate that paused gets its `delegated_steps` back."""
-    task = graph.task_in(config)
+    given, task, thread = request, graph.task_in(config), graph.thread_in(config)
     for _ in history.log.attempts():
-        snapshot = yield from history.load(request.replace)
+        snapshot, earlier, replaces = yield from follow_transcript(
+            history, given, redactor, thread, writes
+        )
+        request = given if replaces == given.replace else replace(given, replace=replaces)
         past, replaced = _split(history, snapshot, request.replace)
-        *earlier, turn = history.turns_from(request.messages, snapshot.cursor.end)
-        earlier = not_yet_stored(earlier, past.turns, redactor)
+        position = snapshot.cursor.end + sum(len(each.messages) for each in earlier)
+        (turn,) = history.turns_from(request.messages[-1:], position)
+        turn.thread = thread
         own = history.own_turns(snapshot)
         paused = _paused(own, task, delegated_steps)
         old = paused
         if not old and not earlier:
-            old = _retried(own, turn.messages[0])
+            old = retried(own, turn.messages[0])
         unanswered = [each for each in own if each.request and each is not old]
         if not (writes and unanswered):
             break
@@ -92,7 +96,7 @@ def for_question(
     elif paused:
         state = TurnState(question, borrowed + paused.messages[1:], len(borrowed))
     else:
-        steps = borrowed + (_steps_that_ran(old) if old else [])
+        steps = borrowed + (steps_that_ran(old) if old else [])
         state = TurnState(question, steps, len(steps))
     turn = replace(turn, metadata=turn.metadata | metadata)
     pending_write = PendingWrite(snapshot, earlier, old, replaced)
@@ -105,20 +109,6 @@ def for_question(
         borrowed=len(borrowed),
         task=task,
     )
-
-
-def for_running(history: History, request: Request, turn_id: str, carried: int) -> Flow[TurnStart]:
-    """Rebuild the start of a running turn, which began with `carried` steps and may be stored."""
-    snapshot = yield from history.load()
-    if index_of(turn_id, snapshot.turns) < 0 and (position_in(turn_id) or 0) < snapshot.start:
-        snapshot = yield from history.load(turn_id)
-    *earlier, turn = history.turns_from(request.messages, snapshot.cursor.end)
-    old = next((each for each in snapshot.turns if each.id == turn_id), None)
-    earlier = [] if old else not_yet_stored(earlier, snapshot.turns, history.redactor)
-    state = TurnState(turn.messages, _steps_that_ran(old)[:carried] if old else [])
-    pending_write = PendingWrite(snapshot, earlier, old)
-    turn = replace(old or turn, id=turn_id)
-    return TurnStart(request, turn, state, pending_write, _past(snapshot, pending_write, state))
 
 
 def without_history(
@@ -198,9 +188,9 @@ def _split(
         raise RequestError("replace: a custom store cannot remove a turn.")
     if (at := index_of(turn_id, snapshot.turns)) < 0 or snapshot.turns[at].member != history.member:
         raise unknown_turn()
-    return snapshot.before(at), [
-        turn for turn in snapshot.turns[at:] if turn.member == history.member
-    ]
+    later = [turn for turn in snapshot.turns[at:] if turn.member == history.member]
+    thread = later[0].thread  # other threads that share the conversation keep their turns
+    return snapshot.before(at), [turn for turn in later if not thread or turn.thread == thread]
 
 
 def _past(before: Snapshot, pending_write: PendingWrite, state: TurnState) -> Snapshot:
@@ -232,7 +222,7 @@ def _paused(
     return None
 
 
-def _retried(turns: list[StoredTurn], question: BaseMessage) -> StoredTurn | None:
+def retried(turns: list[StoredTurn], question: BaseMessage) -> StoredTurn | None:
     """The turn that was asked last, if it is unfinished and this question repeats it in time."""
     unfinished = [turn for turn in turns if turn.status != "complete" and turn.created_at]
     if not unfinished:
@@ -257,10 +247,10 @@ def _has_question(turn: StoredTurn, question: BaseMessage) -> bool:
 
 def _approved_steps(turn: StoredTurn) -> list[BaseMessage]:
     """A turn's steps if an approved call ran in it, since that must not happen again."""
-    return _steps_that_ran(turn) if any(map(has_approved_effect, calls_in(turn.messages))) else []
+    return steps_that_ran(turn) if any(map(has_approved_effect, calls_in(turn.messages))) else []
 
 
-def _steps_that_ran(turn: StoredTurn) -> list[BaseMessage]:
+def steps_that_ran(turn: StoredTurn) -> list[BaseMessage]:
     """The turn's tool steps. A last round in which nothing ran is left out, to be asked again."""
     steps = without_open_calls(tool_steps(turn.messages))
     last = latest_round(steps)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from langchain_core.messages import AIMessage, BaseMessage
 
 from coldagent.conversation.calls import Call, calls_in, has_approved_effect, with_calls
-from coldagent.conversation.turn import StoredTurn
 from coldagent.messages.content import calls_of, for_storage, with_text
 from coldagent.response import Status
 from coldagent.text.fingerprints import fingerprint
@@ -23,12 +22,6 @@ class StoredForm:
         self.redactor, self._hides_remarks = redactor, hides_remarks
         self._question, self._fingerprint = start.state.question[-1], start.turn.fingerprint
         self._converted: dict[tuple[int, bool], tuple[BaseMessage, BaseMessage]] = {}
-
-    def earlier(self, turn: StoredTurn) -> StoredTurn:
-        """A turn that came with the request."""
-        return replace(
-            turn, messages=[self._message(each, is_finished=True) for each in turn.messages]
-        )
 
     def steps(self, steps: Sequence[BaseMessage], is_finished: bool = False) -> list[BaseMessage]:
         return [self._step(step, is_finished) for step in tool_steps(steps)]
