@@ -16,6 +16,7 @@ from langchain_core.runnables import (
     RunnableSequence,
 )
 from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.config import ensure_config, get_callback_manager_for_config
 from langchain_core.runnables.graph import Graph
 from langchain_core.runnables.history import RunnableWithMessageHistory
 
@@ -215,7 +216,7 @@ class _Turns(Runnable[Any, Any]):
         runnable: Runnable[Any, Any],
         begin: Callable[[Any, RunnableConfig], Flow[tuple[Any, _Store]]],
     ) -> None:
-        self.runnable, self._begin = runnable, begin
+        self.runnable, self._begin, self._is_graph = runnable, begin, _is_graph(runnable)
 
     @property
     def OutputType(self) -> Any:
@@ -225,6 +226,10 @@ class _Turns(Runnable[Any, Any]):
     def config_specs(self) -> list[ConfigurableFieldSpec]:
         return self.runnable.config_specs
 
+    def _needs_run(self, config: RunnableConfig) -> bool:
+        """A run of its own is for callbacks to see. A graph's final state comes through one."""
+        return self._is_graph or bool(get_callback_manager_for_config(config).handlers)
+
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         def call(value: Any, config: RunnableConfig) -> Any:
             value, store = flow.run(self._begin(value, config))
@@ -232,6 +237,9 @@ class _Turns(Runnable[Any, Any]):
             flow.run(store(output))
             return output
 
+        config = ensure_config(config)
+        if not self._needs_run(config):
+            return call(input, config)
         return self._call_with_config(call, input, config)  # type: ignore[arg-type]
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
@@ -241,6 +249,9 @@ class _Turns(Runnable[Any, Any]):
             await flow.arun(store(output))
             return output
 
+        config = ensure_config(config)
+        if not self._needs_run(config):
+            return await call(input, config)
         return await self._acall_with_config(call, input, config)  # type: ignore[arg-type]
 
     def stream(
