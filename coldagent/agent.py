@@ -75,6 +75,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         if memory and memory.summarize and (other := memory.summarize.chat_model) is not None:
             summary_model = _model(other, context, "chat_memory.summarize.chat_model")
         self.name = keys.name
+        self.description: str | None = keys.description
         self._blueprint = blueprint = AgentBlueprint(keys, model, context)
         model_name = blueprint.model.dialect.model_name
         self._scope = scope = MemoryScope(memory, keys.name, model_name, summary_model, context)

@@ -172,6 +172,7 @@ class AgentKeys(Keys):
     chat_memory: Switch[MemoryKeys] = None
     system_message: str | None = Field(default=None, repr=False)
     name: Name | None = None
+    description: str | None = None
     tools: OneOrMany[Any] = Field(default=[], repr=False)
     approve_tool: Any = None
     needs_approval: OneOrMany[Any] = Field(default=[])
@@ -266,6 +267,7 @@ class AgentArguments(TypedDict, total=False):
     chat_memory: Mapping[str, Any] | bool | None
     system_message: str | None
     name: str | None
+    description: str | None
     tools: Sequence[object]
     approve_tool: Callable[..., object] | str | None
     needs_approval: Sequence[object] | Callable[..., object] | str
