@@ -264,10 +264,13 @@ class Agent(Runnable[RequestLike, AIMessage]):
         return _WithFallbacks(runnable=self, fallbacks=fallbacks, **options)
 
     def as_tool(  # type: ignore[override]
-        self, *, name: str | None = None, description: str | None = None
+        self, *, name: str | None = None, description: str | None = None, handoff: bool = False
     ) -> "BaseTool":
-        """This agent as another's tool. It answers the same user, from its own memory."""
-        return delegation_tool(self, name, description)
+        """This agent as another's tool. It answers the same user, from its own memory.
+
+        With `handoff`, it gets the other's conversation instead, and gives that turn's answer.
+        """
+        return delegation_tool(self, name, description, handoff)
 
     def check(self) -> dict[str, object]:
         """Reach the store and the MCP servers, and describe the agent. It calls no model."""

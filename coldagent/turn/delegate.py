@@ -34,7 +34,13 @@ class DelegationTool(StructuredTool):
     agent: Any = None
 
 
-def delegation_tool(agent: Delegate, name: str | None, description: str | None) -> BaseTool:
+class HandoffTool(DelegationTool):
+    """Once this tool has run, its agent takes the rest of the turn."""
+
+
+def delegation_tool(
+    agent: Delegate, name: str | None, description: str | None, handoff: bool = False
+) -> BaseTool:
     if not agent.name:
         raise ConfigError(
             "An agent that is used as a tool needs a name, which also keeps its memory apart."
@@ -47,6 +53,15 @@ def delegation_tool(agent: Delegate, name: str | None, description: str | None) 
         return (await agent.achat(message, **_ids(config))).message
 
     name = name or re.sub("[^A-Za-z0-9_-]", "_", agent.name)[:64]
+    if handoff:
+        return HandoffTool.from_function(
+            func=lambda: (
+                f"The conversation is handed to the {agent.name} assistant, who answers now."
+            ),
+            name=name,
+            description=description or f"Hand the conversation to the {agent.name} assistant.",
+            agent=agent,
+        )
     description = description or f"Send a message to the {agent.name} assistant and get its reply."
     return DelegationTool.from_function(
         func=ask, coroutine=aask, name=name, description=description, agent=agent
