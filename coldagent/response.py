@@ -97,6 +97,8 @@ class Turn:
     """Its tool calls, in order, each with its state."""
     pending: list[PendingCall] = field(repr=False)
     """The calls that `resume` can answer."""
+    handed_to: str | None
+    """After a hand-off, the name of the agent that answered. Otherwise None."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ class ChatResponse:
     """None if the turn was not stored."""
     pending: list[PendingCall] = field(default_factory=list)
     """The calls that the turn waits on. `resume` answers them."""
+    handed_to: str | None = None
+    """After a hand-off, the name of the agent that answered. Otherwise None."""
 
     @property
     def toolExecutionRequests(self) -> list[ToolExecution]:

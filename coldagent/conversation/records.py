@@ -38,6 +38,7 @@ def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> li
         status=None if turn.status == "complete" else turn.status,
         request=turn.request,
         duration=turn.duration,
+        handed_to=turn.handed_to,
         **{"from": turn.window_from},
     )
     opens = not skip and isinstance(turn.messages[0], HumanMessage)
@@ -95,6 +96,7 @@ def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Store
             duration=last.get("duration", 0.0),
             # Version 0.2.0 did not mark generated turns, but recorded usage for no others.
             is_generated=first.get("generated", "usage" in last),
+            handed_to=last.get("handed_to"),
             thread=first.get("thread", ""),
             version=id_of(records[-1], start + len(records) - 1),
             start=start,

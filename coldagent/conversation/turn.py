@@ -49,6 +49,8 @@ class StoredTurn:
     """The real question's fingerprint, if it was redacted and asking it again may continue it."""
     duration: float = _internal(0.0)
     """For an unfinished turn: the seconds from `created_at` to its latest step."""
+    handed_to: str | None = _internal(None)
+    """The name of the agent that answered, after a hand-off."""
     is_generated: bool = _internal(False)
     """Whether it was answered in this conversation, rather than imported."""
     thread: str = _internal("")
@@ -130,6 +132,7 @@ def extended(turns: list[StoredTurn], new: Sequence[StoredTurn]) -> list[StoredT
         window_from=rest.window_from,
         usage=rest.usage,
         duration=rest.duration,
+        handed_to=rest.handed_to,
         request=rest.request,
         version=rest.version,
         stored_bytes=last.stored_bytes + rest.stored_bytes,

@@ -70,6 +70,7 @@ def _turn_form(turn: StoredTurn) -> dict[str, Any]:
         "duration": turn.duration,
         "generated": turn.is_generated,
         "thread": turn.thread,
+        "handed_to": turn.handed_to,
     }
     return {
         "id": turn.id,
@@ -124,6 +125,7 @@ class _Turn(_Form):
     duration: float = 0
     generated: bool = False
     thread: str = ""
+    handed_to: str | None = None
 
     def with_messages(self, messages: list[BaseMessage], member: str) -> StoredTurn:
         return StoredTurn(
@@ -142,6 +144,7 @@ class _Turn(_Form):
             duration=self.duration,
             is_generated=self.generated,
             thread=self.thread,
+            handed_to=self.handed_to,
             version=new_id(),
         )
 

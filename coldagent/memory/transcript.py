@@ -29,6 +29,7 @@ def as_shown(turn: StoredTurn) -> Turn:
         usage=turn.usage,
         calls=turn.calls,
         pending=turn.pending,
+        handed_to=turn.handed_to,
     )
 
 

@@ -16,7 +16,7 @@ from coldagent.private_names import needed_for
 from coldagent.prompt.budget import PromptParts
 from coldagent.prompt.framing import framed_work
 from coldagent.request import Caller, Request, persona_text
-from coldagent.turn.delegate import DelegationTool
+from coldagent.turn.delegate import DelegationTool, HandoffTool
 from coldagent.turn.guardrails import Guardrails, Rejection
 from coldagent.turn.handler import parse_handler
 from coldagent.turn.model_call import Model
@@ -63,6 +63,8 @@ class AgentBlueprint:
                 raise ConfigError(f"tools: '{keys.name}' is this agent's own name. Rename one.")
             self.toolbox = toolbox.Toolbox(collect.Collection(keys.tools, context))
             self.model.offer(self.toolbox.schemas)
+        tools = self.toolbox.tools if self.toolbox else []
+        self.hands_off = any(isinstance(tool, HandoffTool) for tool in tools)
         self._check_approval_names()
 
     def tool_names(self) -> set[str] | None:

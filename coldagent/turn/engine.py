@@ -25,6 +25,7 @@ from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
 from coldagent.turn import graph
 from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.handler import notify
+from coldagent.turn.handoff import agents_of, under_the_others
 from coldagent.turn.loop import AgentLoop, Ending, waiting
 from coldagent.turn.parent import ParentTurn, parent_in
 from coldagent.turn.recorder import SUMMARY_CALLS, Recorder
@@ -44,6 +45,8 @@ class Engine:
     _start: TurnStart
     _loop: AgentLoop
     _recorder: Recorder | None = None
+    _agents: list[AgentBlueprint]
+    """Those that have had the turn. There are several after a hand-off."""
 
     def __init__(
         self,
@@ -123,9 +126,14 @@ class Engine:
                 stored = yield from recorder.finish(None, "interrupted", config)
                 return self._response(waiting(""), stored)
         ending = None
-        tools = self._tool_rounds(recorder, stop)
+        resumes = len(loop.state.steps) > loop.state.inherited
         try:
-            ending = yield from loop.run(config, tools, streaming, stop)
+            while True:
+                tools = self._tool_rounds(recorder, stop)
+                if ending := (yield from self._loop.run(config, tools, streaming, stop, resumes)):
+                    break
+                self._loop, resumes = (yield from self._new_loop(config)), False
+                recorder.hand_to(self._loop.blueprint)
             has_text = ending.status != "interrupted" and text_of(ending.message)
             finish = partial(recorder.finish, ending.message if has_text else None, ending.status)
             stored = yield from unstreamed(config, finish)
@@ -147,30 +155,44 @@ class Engine:
         if graph.task_in(config):
             start.state = paused.take(history.log.address, self._pause_key(config)) or start.state
         summary_calls = (yield from self._summarize_gap(config)) if writes else 0
-        parts = yield from blueprint.prompt_parts(
-            start.request, start.state, self._schema, self._caller, config
-        )
-        parts, prompt = yield from history.policy.prompt(history.log, start.past, parts)
-        loop = AgentLoop(
-            blueprint=blueprint,
-            caller=self._caller,
-            budget=history.policy.budget,
-            schema=self._schema,
-            state=start.state,
-            parts=parts,
-            prompt=prompt,
-            replies=self._replies,
-        )
+        loop = yield from self._new_loop(config)
         recorder = Recorder(
             history=history if blueprint.remembers else None,
             start=start,
             form=StoredForm(start, self._redactor, hides_remarks=bool(blueprint.output_guardrails)),
-            edge=prompt.edge,
+            edge=loop.prompt.edge,
             replies=self._replies,
             parent=self._parent,
             summary_calls=summary_calls,
         )
+        if len(self._agents) > 1:
+            recorder.hand_to(loop.blueprint)
         return loop, recorder
+
+    def _new_loop(self, config: RunnableConfig) -> Flow[AgentLoop]:
+        """A loop for the agent that has the turn now."""
+        start, history, request = self._start, self._history, self._start.request
+        first, state = self._blueprint, self._start.state
+        agents = self._agents = agents_of(first, state.steps)
+        blueprint = under_the_others(agents)
+        if len(agents) > 1:
+            request = replace(request, persona=None)
+            state.question[-1:] = yield from blueprint.screened(state.question[-1:], self._caller)
+        parts = yield from blueprint.prompt_parts(
+            request, state, self._schema, self._caller, config
+        )
+        parts, prompt = yield from history.policy.prompt(history.log, start.past, parts)
+        return AgentLoop(
+            blueprint=blueprint,
+            caller=self._caller,
+            budget=history.policy.budget,
+            schema=self._schema,
+            state=state,
+            parts=parts,
+            prompt=prompt,
+            replies=self._replies,
+            has_handed_off=lambda: blueprint.hands_off and agents_of(first, state.steps) != agents,
+        )
 
     def _find_start(self, config: RunnableConfig, writes: bool) -> Flow[TurnStart]:
         blueprint, history, request = self._blueprint, self._history, self._request
@@ -214,10 +236,10 @@ class Engine:
         return graph.task_in(config), start.past.cursor.markers, text_of(start.state.question[-1])
 
     def _tool_rounds(self, recorder: Recorder, stop: Stop | None) -> ToolRounds | None:
-        if not (toolbox := self._blueprint.toolbox):
+        blueprint, parent, state = self._loop.blueprint, self._parent, self._loop.state
+        if not (toolbox := blueprint.toolbox):
             return None
-        blueprint, parent, state = self._blueprint, self._parent, self._loop.state
-        can_pause = True
+        can_pause = self._blueprint.remembers and self._history.log.store.can_trim
         if parent:  # an agent that a tool's own code calls cannot wait for the user's answer
             can_pause = parent.delegation is not None and parent.can_pause
         as_parent = ParentTurn(
@@ -260,7 +282,7 @@ class Engine:
                 **listed,
             }
             raw = raw.model_copy(update={"response_metadata": ours})
-        model = metadata.get("model_name") or self._blueprint.model.dialect.model_name
+        model = metadata.get("model_name") or self._loop.blueprint.model.dialect.model_name
         return ChatResponse(
             message=text_of(raw),
             metadata={"model": model, "finish_reason": finish_reason(raw)},
@@ -271,4 +293,5 @@ class Engine:
             sources=self._loop.prompt.sources,
             turn_id=stored.id if stored else None,
             pending=calls,
+            handed_to=self._agents[-1].name if len(self._agents) > 1 else None,
         )

@@ -43,6 +43,11 @@ class Guardrails:
             name = getattr(guardrail, "__name__", type(guardrail).__name__)
             self._checks.append((f"{key}.{index} ({name})", check, caller_parameter(check)))
 
+    def __add__(self, other: "Guardrails") -> "Guardrails":
+        both = Guardrails([], "")
+        both._checks = self._checks + other._checks
+        return both
+
     def __len__(self) -> int:
         return len(self._checks)
 

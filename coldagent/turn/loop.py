@@ -1,5 +1,6 @@
 """Asking the model, and answering its calls, until the turn has an answer or must wait."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -54,19 +55,27 @@ class AgentLoop:
     parts: PromptParts
     prompt: Prompt
     replies: list[AIMessage]
+    has_handed_off: Callable[[], bool]
     _streamed_text: list[str] = field(default_factory=list)
     """What the reader has been given of the current reply."""
 
     def __post_init__(self) -> None:
-        self.first_prompt = self.prompt
         # Text that may yet be rejected must not be seen, so it is sent once it has passed.
         self._is_checked = bool(self.blueprint.output_guardrails or self.schema)
 
     def run(
-        self, config: RunnableConfig, tools: ToolRounds | None, streaming: bool, stop: Stop | None
-    ) -> Emitting[Event, Ending]:
+        self,
+        config: RunnableConfig,
+        tools: ToolRounds | None,
+        streaming: bool,
+        stop: Stop | None,
+        resumes: bool,
+    ) -> Emitting[Event, Ending | None]:
+        """None if another agent takes the turn from here."""
         self._streaming, self._stop = streaming, stop
         try:
+            if tools and resumes:
+                yield from tools.resume(config)
             return (yield from self._converse(config, tools))
         except StoppedError:
             message = AIMessage(
@@ -76,14 +85,14 @@ class AgentLoop:
 
     def _converse(
         self, config: RunnableConfig, tools: ToolRounds | None
-    ) -> Emitting[Event, Ending]:
+    ) -> Emitting[Event, Ending | None]:
         blueprint, state = self.blueprint, self.state
         rounds = retries = 0
         text = ""
-        if tools and len(state.steps) > state.inherited:
-            yield from tools.resume(config)
         while not pending(state.steps):
             if state.steps:
+                if self.has_handed_off():
+                    return None
                 self._refit()
             asking = unstreamed(config, self._ask) if self._is_checked else self._ask(config)
             reply, broken = yield from asking

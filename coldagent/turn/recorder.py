@@ -23,6 +23,7 @@ from coldagent.prompt.budget import WindowEdge
 from coldagent.response import Status, Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval
+from coldagent.turn.blueprint import AgentBlueprint
 from coldagent.turn.parent import ParentTurn
 from coldagent.turn.resent import redacted
 from coldagent.turn.start import TurnStart, saved_request
@@ -58,6 +59,11 @@ class Recorder:
         self._can_rewrite = bool(history and history.log.store.can_trim)
         self._has_started_calls = self._has_written = self._has_ended = False
         self._answer: AIMessage | None = None
+
+    def hand_to(self, blueprint: AgentBlueprint) -> None:
+        """Record that this agent takes the rest of the turn."""
+        self._start.turn = replace(self._start.turn, handed_to=blueprint.name)
+        self._form.hides_remarks = bool(blueprint.output_guardrails)
 
     def before_round(self, steps: list[BaseMessage]) -> Flow[None]:
         """Save the turn before its calls run.

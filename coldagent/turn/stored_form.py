@@ -19,7 +19,7 @@ class StoredForm:
 
     def __init__(self, start: TurnStart, redactor: Redactor, hides_remarks: bool = False) -> None:
         """Remarks are what the model says beside its calls, unseen by output guardrails."""
-        self.redactor, self._hides_remarks = redactor, hides_remarks
+        self.redactor, self.hides_remarks = redactor, hides_remarks
         self._question, self._fingerprint = start.state.question[-1], start.turn.fingerprint
         self._converted: dict[tuple[int, bool], tuple[BaseMessage, BaseMessage]] = {}
 
@@ -61,7 +61,7 @@ class StoredForm:
         """Convert a step and cache the result, because every write repeats the earlier steps."""
         key = id(step), is_finished and step.type == "ai"
         if key not in self._converted:
-            shown = with_text(step, "") if self._hides_remarks and calls_of(step) else step
+            shown = with_text(step, "") if self.hides_remarks and calls_of(step) else step
             # Holding `step` stops Python from giving its id() to another object.
             self._converted[key] = step, self._message(shown, is_finished)
         return self._converted[key][1]
