@@ -445,3 +445,42 @@ def test_examples_in_a_checkpointed_node_remove_nothing():
     for question in "abc":
         say(graph, question, thread())
     assert stored(agent, "ada")[::2] == ["example", "a", "b", "c"]
+
+
+def test_an_edit_of_a_trimmed_turn():
+    agent, model = scripted(memory={"max_messages": 8})
+    said = []
+    for question in map(HumanMessage, "abcdefghij"):
+        said += [question, AIMessage(agent.chat([*said, question]).message)]
+    for _ in range(2):
+        agent.chat([*said[:4], HumanMessage("edit")])
+        assert texts(model.prompts[-1])[::2] == stored(agent)[::2] == ["a", "b", "edit"]
+
+
+def test_a_fork_from_a_trimmed_turn():
+    memory = MemoryMiddleware(max_messages=8)
+    graph, model = agent_of(None, memory, checkpointer=InMemorySaver())
+    say(graph, "a", thread()), say(graph, "b", thread())
+    early = graph.get_state(thread()).config["configurable"]
+    for question in "cdefghij":
+        say(graph, question, thread())
+    say(graph, "fork", thread(**early)), say(graph, "next", thread())
+    assert texts(model.prompts[-1])[::2] == stored(memory, "ada", "1")[::2]
+    assert stored(memory, "ada", "1")[::2] == ["a", "b", "fork", "next"]
+
+
+def test_a_threads_earlier_turns_are_sent_redacted():
+    memory = MemoryMiddleware(max_messages=2, recall=True, redact=True)
+    graph, model = agent_of(lambda _: "Ok.", memory, checkpointer=InMemorySaver())
+    for question in "My cat Miso is at a@b.example", "Hello", "Where is my cat Miso?":
+        say(graph, question, thread())
+    assert "Miso is at [email]" in model.prompts[-1][-1].text
+    assert "a@b.example" not in str(model.prompts[1:])
+
+
+def test_a_thread_does_not_carry_one_users_words_to_another(memory):
+    graph, model = agent_of(None, memory, checkpointer=InMemorySaver())
+    say(graph, "secret", thread()), say(graph, "hello", thread(session_id="bob"))
+    assert (texts(model.prompts[-1]), stored(memory, "bob", "1")[::2]) == (["hello"], ["hello"])
+    say(graph, "again", thread())
+    assert stored(memory, "ada", "1")[::2] == ["secret", "again"]

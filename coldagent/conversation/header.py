@@ -42,6 +42,8 @@ class ConversationHeader(NamedTuple):
     holds: tuple[Hold, ...] = ()
     origin: str = ""
     """The id of its first turn ever, which tells it from another one of the same name."""
+    first_exchange: str = ""
+    """The `exchange_key` of the first turn that was answered in it."""
     fell_back: bool = False
     """An edit or an undo has dropped the latest summary, and none has been made since."""
     abandoned: tuple[str, ...] = ()
@@ -74,6 +76,7 @@ class ConversationHeader(NamedTuple):
             "opening": self.default_title,
             "holds": self.holds,
             "origin": self.origin,
+            "first_exchange": self.first_exchange,
             "fell_back": self.fell_back,
             "abandoned": self.abandoned,
             "threads": self.threads,
@@ -102,6 +105,7 @@ class ConversationHeader(NamedTuple):
             default_title=fields.get("opening", ""),
             holds=tuple(Hold(*each) for each in fields.get("holds", ())),
             origin=fields.get("origin", ""),
+            first_exchange=fields.get("first_exchange", ""),
             fell_back=fields.get("fell_back", False),
             abandoned=tuple(fields.get("abandoned", ())),
             threads=tuple(map(tuple, fields.get("threads", ()))),

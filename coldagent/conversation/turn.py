@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from hashlib import sha256
 from itertools import chain, pairwise
 from typing import Any, TypeVar
 from zlib import crc32
@@ -101,6 +102,12 @@ class ThreadTurn(StoredTurn):
     @cached_property
     def sent(self) -> list[BaseMessage]:
         return _paired([capped(_portable(message)) for message in self.messages])
+
+
+def exchange_key(question: str, answer: str) -> str:
+    """A digest by which a turn is recognised in a caller's list after it was trimmed."""
+    text = f"{question.strip()}\0{answer.strip()}"
+    return sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def question_key(question: BaseMessage) -> str:

@@ -15,7 +15,7 @@ from difflib import SequenceMatcher
 from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.log import Snapshot
-from coldagent.conversation.turn import StoredTurn, new_turn_id, question_key
+from coldagent.conversation.turn import StoredTurn, exchange_key, new_turn_id, question_key
 from coldagent.flow import Flow
 from coldagent.memory.history import History
 from coldagent.messages.content import calls_of, text_of
@@ -31,6 +31,8 @@ class SentTurn:
     question: BaseMessage | None = None
     turn_id: str | None = None
     """The id that its reply carries, if that reply is from this conversation."""
+    is_anothers: bool = False
+    """Whether its reply was given to another user."""
 
     @property
     def own_messages(self) -> list[BaseMessage]:
@@ -48,6 +50,8 @@ class Alignment:
     replaced: list[StoredTurn] = field(default_factory=list)
     changed: set[SentTurn] = field(default_factory=set)
     """Matched by id, but with another text."""
+    restores: bool = False
+    """Whether the added turns were answered here, and have since been trimmed."""
     reaches_start: bool = False
     """Whether reading older turns could not change the result."""
 
@@ -66,14 +70,15 @@ def sent_turns(messages: Sequence[BaseMessage], scope_id: str) -> list[SentTurn]
             turns.append(SentTurn(question=message if is_question else None))
         turns[-1].messages.append(message)
         ours = message.response_metadata
-        if (
-            message.type == "ai"
-            and "turn_id" in ours
-            and ours.get("turn_scope", scope_id) == scope_id
-        ):
+        if message.type != "ai" or "turn_id" not in ours:
+            continue
+        scope = str(ours.get("turn_scope", scope_id))
+        if scope == scope_id:
             if "question_id" in ours:
                 _join_from(turns, ours["question_id"])
             turns[-1].turn_id = ours["turn_id"]
+        else:
+            turns[-1].is_anothers = scope.partition(".")[0] != scope_id.partition(".")[0]
     return turns
 
 
@@ -130,6 +135,12 @@ class Transcript:
         elif self.current.turn_id:
             alignment.reaches_start = False
 
+        if not (pairs or old) and self._ends_in_trimmed_turns(snapshot):
+            alignment.restores = True
+            alignment.added = [sent for sent in self.earlier if not sent.is_anothers]
+            alignment.replaced = [turn for turn in stored if self._may_remove(turn)]
+            return alignment
+
         # Turns before the first match may have been trimmed, and are not stored again.
         first = pairs[0][0] if pairs and snapshot.start else 0
         gone = self._erased(matches, snapshot) | set(self.earlier[:first])
@@ -156,7 +167,7 @@ class Transcript:
                 messages=sent.own_messages,
                 created_at=now,
                 member=self.history.member,
-                is_generated=bool(sent.turn_id),
+                is_generated=bool(sent.turn_id) or alignment.restores,
                 thread=self.thread,
             )
             if sent in alignment.changed:
@@ -214,11 +225,27 @@ class Transcript:
         """Every turn up to our last reply was stored once. Those that are missing were erased."""
         abandoned, erased, was_stored = set(snapshot.header.abandoned), set(), False
         for sent in reversed([*self.earlier, self.current]):
-            was_stored = was_stored or bool(sent.turn_id)
+            # A thread that two users share must not copy one's words into the other's memory.
+            was_stored = was_stored or bool(sent.turn_id or (self.thread and sent.is_anothers))
             may_return = sent.question and question_key(sent.question) in abandoned
             if was_stored and sent not in matches and not may_return:
                 erased.add(sent)
         return erased
+
+    def _ends_in_trimmed_turns(self, snapshot: Snapshot) -> bool:
+        """Whether a list that matches no stored turn is older than them all."""
+        header = snapshot.header
+        if not (snapshot.first and snapshot.start == snapshot.first):
+            return False
+        for sent in self.earlier:
+            if sent.turn_id == header.origin:
+                return True
+            if (
+                not sent.turn_id
+                and exchange_key(*self._redacted_texts(sent)) == header.first_exchange
+            ):
+                return True
+        return False
 
     def _may_remove(self, turn: StoredTurn) -> bool:
         """A thread speaks only for its own turns, as several may share a conversation."""

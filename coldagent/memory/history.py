@@ -39,8 +39,9 @@ class History(BaseChatMessageHistory):
 
     @property
     def scope_id(self) -> str:
-        """Replies carry it beside their `turn_id`, to tell which conversation that id is from."""
-        return hashlib.sha256(self.log.address.chat.encode()).hexdigest()[:12]
+        """Digests of the user and of the conversation, which replies carry beside `turn_id`."""
+        names = self.log.address.user, self.log.address.chat
+        return ".".join(hashlib.sha256(name.encode()).hexdigest()[:10] for name in names)
 
     def save(self, pending_write: PendingWrite) -> Flow[Stored | None]:
         """Store the turns. Return None if the conversation was erased meanwhile."""

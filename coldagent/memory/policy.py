@@ -39,13 +39,16 @@ class MemoryPolicy:
     recall_search: "RecallSearch | None"
 
     def prompt(
-        self, log: Log, past: Snapshot, parts: PromptParts
+        self, log: Log, past: Snapshot, parts: PromptParts, has_turns: bool = False
     ) -> Flow[tuple[PromptParts, Prompt]]:
-        """Add the history, profile, summary and recalled turns to `parts`, and build a prompt."""
+        """Add the history, profile, summary and recalled turns to `parts`, and build a prompt.
+
+        With `has_turns`, `parts` holds the caller's own version of the history already.
+        """
         budget, recall_search = self.budget, self.recall_search
         summary = past.header.summary if budget.summary_tokens else None
         parts = parts._replace(
-            turns=past.turns,
+            turns=parts.turns if has_turns else past.turns,
             personal=past.profile.system_text,
             summary=summary.text if summary else "",
         )

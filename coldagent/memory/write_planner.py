@@ -12,7 +12,14 @@ from coldagent.conversation.holds import holds_after
 from coldagent.conversation.log import Log, Snapshot
 from coldagent.conversation.pending_write import Layout, PendingWrite
 from coldagent.conversation.retention import Retention
-from coldagent.conversation.turn import StoredTurn, extended, index_of, placed, question_key
+from coldagent.conversation.turn import (
+    StoredTurn,
+    exchange_key,
+    extended,
+    index_of,
+    placed,
+    question_key,
+)
 from coldagent.messages.content import text_of
 from coldagent.prompt.budget import Budget
 from coldagent.prompt.measures import Tokens
@@ -97,7 +104,11 @@ class WritePlanner:
             retention, keep_from = retention._replace(messages=EVERYTHING), 0
         holds = holds_after(now, layout, pending_write.will_replace, self.keys.per_user is False)
         keep_from = min([keep_from, *(hold.keep_from for hold in holds)])
-        origin = header.origin if now.cursor.end else turns[0].id
+        origin = header.origin if layout.written[0].start else turns[0].id
+        turn = layout.turn
+        if not header.first_exchange and turn.is_generated and turn.status == "complete":
+            key = exchange_key(text_of(turn.messages[0]), text_of(turn.messages[-1]))
+            header = header._replace(first_exchange=key)
         return header._replace(retention=retention, holds=holds, origin=origin), keep_from
 
     def _default_title(
@@ -187,6 +198,7 @@ def header_cut_at(
     return header.before(position)._replace(
         revision=header.revision + moves_turns,
         default_title=header.default_title if snapshot.start or default_title_of(before) else "",
+        first_exchange=header.first_exchange if position else "",
         has_old_key=False,
     )
 

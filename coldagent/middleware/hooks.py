@@ -189,7 +189,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         length, sent, unsigned = run.ids.get("sent", (0, digest([]), 0))
         steps = cast("list[BaseMessage]", parts.steps)
         steps[:unsigned] = map(without_signed_reasoning, steps[:unsigned])
-        parts, prompt = yield from policy.prompt(run.history.log, past, parts)
+        parts, prompt = yield from policy.prompt(run.history.log, past, parts, has_turns=True)
         if digest([m.content for m in prompt.messages[:length]]) != sent:
             steps[:], unsigned = map(without_signed_reasoning, steps), len(steps)
             prompt = policy.budget.prompt(parts)

@@ -10,7 +10,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from coldagent.conversation.log import Snapshot
-from coldagent.conversation.turn import NO_ANSWER, ThreadTurn
+from coldagent.conversation.turn import NO_ANSWER, StoredTurn, ThreadTurn
 from coldagent.errors import RequestError
 from coldagent.memory.alignment import SentTurn
 from coldagent.messages.content import blocks_of, calls_of, sendable, text_of, with_content
@@ -48,7 +48,8 @@ def parts_of(
         is_unanswered = messages[-1].type == "tool" or calls_of(messages[-1])
         if is_strict and is_unanswered and sent is not run.transcript.current:
             messages.append(NO_ANSWER)
-    return parts, _past(run, stand, grouped)
+    past = _past(run, stand)
+    return parts._replace(turns=_as_the_graph_has_them(past, run, stand, grouped)), past
 
 
 def with_messages(request: ModelRequest[Any], messages: list[Any]) -> ModelRequest[Any]:
@@ -87,22 +88,33 @@ def _grouped(
     return system, grouped
 
 
-def _past(run: Run, stand: Stand, grouped: dict[SentTurn, list[BaseMessage]]) -> Snapshot:
-    """The stored turns as they will be. Those that the graph has are sent as it has them."""
-    snapshot, alignment, _ = stand
-    left_out = {run.ids["turn"], *(turn.id for turn in alignment.replaced)}
+def _past(run: Run, stand: Stand) -> Snapshot:
+    """The stored turns that stay, apart from the run's own."""
+    snapshot = stand.snapshot
+    gone = [turn for turn in (*stand.alignment.replaced, stand.stored) if turn]
+    if not gone:
+        return snapshot
+    ids = {turn.id for turn in gone}
+    return snapshot._replace(
+        turns=[turn for turn in snapshot.turns if turn.id not in ids],
+        header=snapshot.header.before(min(turn.start for turn in gone)),
+    )
+
+
+def _as_the_graph_has_them(
+    past: Snapshot, run: Run, stand: Stand, grouped: dict[SentTurn, list[BaseMessage]]
+) -> list[StoredTurn]:
+    """The history with the turns that are to be added, in the graph's version where it has one."""
+    alignment, redactor = stand.alignment, run.history.redactor
     copies = {turn.id: sent for sent, turn in alignment.matches.items()}
-    turns = [(turn, copies.get(turn.id)) for turn in snapshot.turns if turn.id not in left_out]
-    turns += zip(run.transcript.to_store(alignment, snapshot), alignment.added, strict=True)
-    past = []
-    for turn, sent in turns:
+    pairs = [(turn, copies.get(turn.id)) for turn in past.turns]
+    pairs += zip(run.transcript.to_store(alignment, stand.snapshot), alignment.added, strict=True)
+    turns = []
+    for turn, sent in pairs:
         if sent is None:
-            past.append(turn)
+            turns.append(turn)
         elif sent in grouped:  # otherwise other middleware has left it out
             given = {each.name: getattr(turn, each.name) for each in fields(turn) if each.init}
-            given["messages"] = list(map(sendable, grouped[sent]))
-            past.append(ThreadTurn(**given))
-    header = snapshot.header
-    if first_gone := [turn.start for turn in (*alignment.replaced, stand.stored) if turn]:
-        header = header.before(min(first_gone))
-    return snapshot._replace(turns=past, header=header)
+            given["messages"] = [redactor.message(sendable(each)) for each in grouped[sent]]
+            turns.append(ThreadTurn(**given))
+    return turns
