@@ -16,10 +16,10 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Command, interrupt
 
-from coldagent import GuardrailError
+from coldagent import GuardrailError, RunnableWithMemory
 from coldagent.middleware import MemoryMiddleware
 from coldagent.testing import ScriptedChatModel, tool_call
-from tests.support.helpers import scripted, stored, texts
+from tests.support.helpers import list_facts, scripted, stored, texts
 
 ADA = {"configurable": {"session_id": "ada"}}
 
@@ -484,3 +484,21 @@ def test_a_thread_does_not_carry_one_users_words_to_another(memory):
     assert (texts(model.prompts[-1]), stored(memory, "bob", "1")[::2]) == (["hello"], ["hello"])
     say(graph, "again", thread())
     assert stored(memory, "ada", "1")[::2] == ["secret", "again"]
+
+
+@pytest.mark.parametrize("way", ["middleware", "runnable"])
+def test_going_back_leaves_no_turn_out_of_both_summary_and_window(way):
+    summary = {"chat_model": ScriptedChatModel(list_facts)}
+    keys = {"max_messages": 8, "summarize": summary, "keep_messages": "all"}
+    if way == "middleware":
+        app, model = agent_of(None, holder := MemoryMiddleware(keys))
+    else:
+        graph, model = agent_of(None)
+        app = holder = RunnableWithMemory(graph, keys)
+    for number in range(60):
+        say(app, f"fact{number}")
+    for _ in range(30):
+        holder.memory.undo("ada")
+    say(app, "next")
+    said = " ".join(texts(model.prompts[-1])).split()
+    assert {word for word in said if word.startswith("fact")} == {f"fact{n}" for n in range(30)}

@@ -100,6 +100,13 @@ class MemoryPolicy:
             return None
         return (yield from self.summarizer.summarize(summary, missing, config, batches))
 
+    def without_gap(self, past: Snapshot, batches: int, config: RunnableConfig) -> Flow[Snapshot]:
+        """The past with its `missing_summaries`, for one prompt. The next write stores its own."""
+        if not (made := (yield from self.missing_summaries(past, batches, config))):
+            return past
+        summaries = (*past.header.summaries, *made[0])
+        return past._replace(header=past.header._replace(summaries=summaries))
+
     def evict_and_summarize(
         self,
         log: Log,

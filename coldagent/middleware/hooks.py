@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, NotRequired, Self, cast
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest
@@ -43,7 +44,9 @@ from coldagent.providers.profiles import GENERIC
 from coldagent.providers.replies import ended_in_failure
 from coldagent.providers.resolve import resolve_model
 from coldagent.turn.graph import thread_in
+from coldagent.turn.recorder import SUMMARY_CALLS
 from coldagent.turn.retrying import retry_with_smaller_prompt
+from coldagent.turn.tracing import unstreamed
 
 _calling_tools: ContextVar[tuple[str, ...]] = ContextVar("coldagent_calling_tools", default=())
 """The agent names whose runs are inside a tool. A sub-agent's task is not the user's turn."""
@@ -184,6 +187,9 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         run = yield from self._run(state, request.runtime, policy)
         stand = yield from run.stand()
         parts, past = parts_of(request, run, stand, is_strict=profile is not GENERIC)
+        if past.header.fell_back:
+            close_gap = partial(policy.without_gap, past, SUMMARY_CALLS)
+            past = yield from unstreamed(ensure_config(), close_gap)
 
         # Providers accept signed reasoning only after the very prompt that produced it.
         length, sent, unsigned = run.ids.get("sent", (0, digest([]), 0))

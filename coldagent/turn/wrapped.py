@@ -15,7 +15,7 @@ from coldagent.messages.content import calls_of, sendable, text_of
 from coldagent.prompt.budget import Prompt, PromptParts
 from coldagent.providers.replies import ended_in_failure
 from coldagent.request import Request, check_size, parse_request
-from coldagent.turn.recorder import Recorder
+from coldagent.turn.recorder import SUMMARY_CALLS, Recorder
 from coldagent.turn.start import TurnStart, for_question
 from coldagent.turn.state import TurnState
 from coldagent.turn.stored_form import StoredForm
@@ -79,7 +79,11 @@ class WrappedTurn:
             persona=start.request.instructions if is_whole else "",
             steps=start.state.steps if is_whole or self._gives_results else (),
         )
-        _, self._prompt = yield from history.policy.prompt(history.log, start.past, parts)
+        past = start.past
+        if past.header.fell_back:
+            close_gap = partial(history.policy.without_gap, past, SUMMARY_CALLS)
+            past = yield from unstreamed(self._config, close_gap)
+        _, self._prompt = yield from history.policy.prompt(history.log, past, parts)
         self._start = start
         # Stored messages are cached, and a runnable may change what it is given.
         return [
