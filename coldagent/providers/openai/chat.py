@@ -4,12 +4,11 @@ The SDK joins the URL, sends, retries, decodes events and names the errors. Its 
 a plain body, because `create` walks each message and builds a model for each delta.
 """
 
-import asyncio
 import json
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -26,6 +25,7 @@ from coldagent.errors import EmptyReplyError
 from coldagent.messages.content import KEPT_REASONING
 from coldagent.private_names import OPENAI_MODEL, OPENAI_MODULE, uses_responses_api
 from coldagent.providers.calls import new_call_id, parse_arguments
+from coldagent.providers.openai.silence import SilenceTimer
 from coldagent.providers.openai.stream import REASONING_KEYS, Deltas, text_in
 
 _PLAIN_ROLES = {HumanMessage: "user", AIMessage: "assistant"}
@@ -114,25 +114,20 @@ class _ChatCompletions(base.BaseChatOpenAI):
         payload = self._payload(messages, stop, kwargs, stream=True)
         seconds = self._chunk_seconds()
         count = 0
-
-        async def in_time(waiting: Awaitable[Any]) -> Any:
-            try:
-                async with asyncio.timeout(seconds):
-                    return await waiting
-            except TimeoutError as error:
-                raise langchain_openai.StreamChunkTimeoutError(
-                    seconds or 0, model_name=self.model_name, chunks_received=count
-                ) from error
-
-        with _langchain_errors():
-            async with await in_time(self._apost(messages, payload)) as stream:
-                deltas = self._deltas(payload)
-                events = aiter(stream)
-                while (event := await in_time(anext(events, _END))) is not _END:
-                    count += 1
-                    if chunk := deltas.chunk(_as_data(event)):
-                        yield chunk
-                _check_was_stream(stream, deltas)
+        try:
+            with _langchain_errors(), closing(SilenceTimer(seconds)) as timer:
+                async with await timer.wait(self._apost(messages, payload)) as stream:
+                    deltas = self._deltas(payload)
+                    events = aiter(stream)
+                    while (event := await timer.wait(anext(events, _END))) is not _END:
+                        count += 1
+                        if chunk := deltas.chunk(_as_data(event)):
+                            yield chunk
+                    _check_was_stream(stream, deltas)
+        except TimeoutError as error:
+            raise langchain_openai.StreamChunkTimeoutError(
+                seconds or 0, model_name=self.model_name, chunks_received=count
+            ) from error
         yield deltas.last_chunk()
 
     def _post(self, messages: Messages, payload: dict[str, Any]) -> Any:
