@@ -8,10 +8,11 @@ import click
 from coldagent.cli import admin, options  # noqa: F401 (admin adds its commands to `memory`)
 from coldagent.cli.agents import open_agent, user_id
 from coldagent.cli.memory import memory
+from coldagent.cli.serve import serve
 from coldagent.cli.terminal import error_line
 
 
-@click.group(commands=[memory], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[memory, serve], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="coldagent")
 def cli() -> None:
     """Chat with an agent, check its file, and manage what it remembers."""

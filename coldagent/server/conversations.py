@@ -1,0 +1,108 @@
+"""Which conversation a request belongs to.
+
+If the client names none, each turn is stored with a digest of the transcript that asked for it.
+A request then continues a conversation only if that ends exactly where its transcript does. Any
+other request starts a new one, because an edit looks the same as another chat that began alike.
+"""
+
+from base64 import b16encode
+from collections.abc import AsyncIterator
+from hashlib import sha256
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from coldagent.request import UserId
+from coldagent.response import Turn
+from coldagent.server.parsing import CompletionRequest
+from coldagent.server.served import ServedAgent
+from coldagent.server.waiting import Message, text_in
+
+MAX_CANDIDATES = 50
+_PREFIX = "chat-"
+_DIGEST_KEY = "transcript_digest"
+_AS_LETTERS = bytes.maketrans(b"0123456789", b"GHIJKLMNOP")
+
+
+class Placement(NamedTuple):
+    """A placement says where a turn is stored, and with what."""
+
+    conversation: str | None
+    replace: str | None = None
+    metadata: dict[str, Any] | None = None
+
+
+async def place(served: ServedAgent, request: CompletionRequest, user: UserId) -> Placement:
+    name = request.conversation
+    if not served.remembers:
+        return Placement(name)
+    said = [each for each in request.messages if each["role"] not in ("system", "developer")]
+    if name is not None:
+        if request.is_whole_chat and len(said) == 1 and served.can_replace and not request.answers:
+            # The first message was edited or regenerated, which an agent cannot tell by itself.
+            turns = await served.agent.memory.aturns(user, name)
+            return Placement(name, turns[0].id if turns else None)
+        return Placement(name)
+    if request.answers:
+        async for name, last in _latest_turns(served, user):
+            if any(call.id in request.answers for call in last.pending):
+                return Placement(name)
+        return Placement(_new_name())  # where the agent reports that no such call waits
+    return await _by_transcript(served, said, user)
+
+
+async def _by_transcript(served: ServedAgent, said: list[Message], user: UserId) -> Placement:
+    texts = [served.redacted(text_in(message)) for message in said]
+    digests = _digests(said, texts)
+    metadata = {_DIGEST_KEY: digests[-1]} if digests else None
+    questions = [at for at, message in enumerate(said) if message["role"] == "user"]
+    if len(questions) < 2:
+        return Placement(_new_name(), metadata=metadata)
+    previous, current = questions[-2:]
+    answer = "".join(texts[previous + 1 : current])
+    regenerated = []
+    async for name, last in _latest_turns(served, user):
+        digest = last.metadata.get(_DIGEST_KEY)
+        if digest == digests[previous] and _gave(last, answer):
+            return Placement(name, metadata=metadata)
+        if digest == digests[-1] and last.status == "interrupted":  # a retry
+            return Placement(name, metadata=metadata)
+        if digest == digests[-1] and served.can_replace:
+            regenerated.append(Placement(name, last.id, metadata))
+    return regenerated[0] if len(regenerated) == 1 else Placement(_new_name(), metadata=metadata)
+
+
+async def _latest_turns(served: ServedAgent, user: UserId) -> AsyncIterator[tuple[str, Turn]]:
+    """The last turn of each conversation that the server named, newest first."""
+    memory = served.agent.memory
+    names = [
+        name for name in await memory.aconversations(user) if name and name.startswith(_PREFIX)
+    ]
+    for name in names[:MAX_CANDIDATES]:
+        for turn in await memory.aturns(user, name, limit=1):
+            yield name, turn
+
+
+def _digests(said: list[Message], texts: list[str]) -> list[str]:
+    """For each message, a digest of the transcript up to and with it."""
+    running, digests = sha256(), []
+    for message, text in zip(said, texts, strict=True):
+        parts = message["content"] if isinstance(message["content"], list) else []
+        media = [part for part in parts if part["type"] != "text"]
+        running.update(ascii((message["role"], text.strip(), media)).encode())
+        # In letters, since redaction could take a run of digits for a phone number.
+        digests.append(b16encode(running.digest()[:12]).translate(_AS_LETTERS).decode())
+    return digests
+
+
+def _gave(turn: Turn, answer: str) -> bool:
+    """Whether a client that asked for this turn could hold that answer."""
+    answer = "".join(answer.split())
+    replies = ["".join(each.text.split()) for each in turn.messages if each.type == "ai"]
+    streamed = "".join(replies)  # with what the model said between its tool calls
+    if turn.status != "complete":
+        return streamed.startswith(answer)
+    return answer == streamed or [answer] == replies[-1:]
+
+
+def _new_name() -> str:
+    return _PREFIX + uuid4().hex
