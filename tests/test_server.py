@@ -4,6 +4,8 @@ import asyncio
 import socket
 import threading
 import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx2
@@ -320,3 +322,46 @@ def test_a_hang_up_stops_the_turn(serve, stream):
         assert (turn.status, turn.messages[-1].text) == ("stopped", "Once")
     else:
         assert chats(agent) == []
+
+
+def test_chats_that_open_alike_at_once_each_see_only_their_own_turns(serve, redis_url):
+    def all_questions(prompt):
+        return "|".join(message.text for message in prompt if message.type == "human")
+
+    memory = {"persistent_store": redis_url}
+    with helper(ScriptedChatModel(all_questions), chat_memory=memory) as agent:
+        client, user = serve(agent), uuid.uuid4().hex
+
+        def chat(number):
+            transcript = []
+            for text in "hi", f"{number}a", f"{number}b", f"{number}c":
+                transcript += [text, ask(client, *transcript, text, stream=True, user=user)]
+                assert transcript[-1] == "|".join(transcript[::2])
+            return transcript[::2]
+
+        with ThreadPoolExecutor(8) as pool:
+            asked = list(pool.map(chat, range(8)))
+        stored = chats(agent, user)
+        for questions in asked:
+            assert any(set(questions) <= set(each) for each in stored)
+
+
+def test_an_error_after_some_text_ends_the_stream(serve):
+    class Breaks(ScriptedChatModel):
+        async def _astream(self, *args, **kwargs):
+            yield ChatGenerationChunk(message=AIMessageChunk("Once"))
+            raise RuntimeError("sk-123")
+
+    with pytest.raises(openai.APIError, match=r"^The turn failed with RuntimeError\.$"):
+        ask(serve(helper(Breaks())), "hi", stream=True)
+
+
+def test_the_sdk_does_not_retry_a_turn_whose_tools_ran(serve):
+    def refund() -> str:
+        """Refund."""
+        return "done"
+
+    model = ScriptedChatModel([tool_call("refund"), RuntimeError()])
+    with pytest.raises(openai.InternalServerError):
+        ask(serve(helper(model, tools=[refund])).with_options(max_retries=2), "Refund me.")
+    assert len(model.prompts) == 2
