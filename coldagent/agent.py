@@ -1,6 +1,7 @@
 """`Agent`: a model with a persona, memory, tools and guardrails."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
@@ -18,6 +19,7 @@ from coldagent import flow
 from coldagent import notebook as display
 from coldagent.chat_model import ChatModel
 from coldagent.config.context import Context
+from coldagent.config.keys import fold
 from coldagent.config.sections import AgentArguments, AgentKeys
 from coldagent.config.settings import Settings
 from coldagent.errors import ConfigError, RequestError
@@ -25,6 +27,7 @@ from coldagent.memory.api import Memory
 from coldagent.memory.preferences import Preferences, set_persona
 from coldagent.memory.scope import MemoryScope
 from coldagent.providers.resolve import resolve_model
+from coldagent.providers.unused_model import UnusedModel
 from coldagent.request import OMITTED, Id, RequestLike, TurnOptions, UserId, persona_text
 from coldagent.response import ChatResponse, Preview
 from coldagent.streams import AsyncChatStream, ChatStream
@@ -54,7 +57,15 @@ class Agent(Runnable[RequestLike, AIMessage]):
     ) -> None:
         if isinstance(config, str | Path):
             raise ConfigError("Agent takes a dict of keys. For a file, use Agent.from_file(path).")
-        self._assemble(AgentKeys.parse({} if config is None else config, keys), Context(settings))
+        config = {} if config is None else config
+        if isinstance(config, Mapping) and "extends" in map(fold, (*config, *keys)):
+            from coldagent.config.agent_file import AgentFile
+
+            if repeated := min(config.keys() & keys.keys(), default=None):
+                raise ConfigError(f"{repeated}: it is given twice. Keep one.")
+            AgentFile(None, {**config, **keys}, Context(settings)).build(self._assemble)
+        else:
+            self._assemble(AgentKeys.parse(config, keys), Context(settings))
 
     @classmethod
     def from_file(cls, path: str | PathLike[str], **overrides: Unpack[AgentArguments]) -> Self:
@@ -62,11 +73,22 @@ class Agent(Runnable[RequestLike, AIMessage]):
 
         `overrides` replace the file's keys; those of `chat_memory` do so one by one.
         """
-        from coldagent.config.agent_file import open_agent_file
+        return cls._open(Path(path).expanduser(), overrides, Context())
+
+    @classmethod
+    def check_file(cls, path: str | PathLike[str]) -> None:
+        """Raise a `ConfigError` with a line for each error in a file and in those that it names.
+
+        It needs no secret, and reaches no model, store or MCP server.
+        """
+        cls._open(Path(path).expanduser(), {}, Context(offline=True))
+
+    @classmethod
+    def _open(cls, path: Path, overrides: Mapping[str, Any], context: Context) -> Self:
+        from coldagent.config.agent_file import AgentFile
 
         agent = cls.__new__(cls)
-        with open_agent_file(Path(path).expanduser(), overrides) as (keys, context):
-            agent._assemble(keys, context)
+        AgentFile(path, overrides, context).build(agent._assemble)
         return agent
 
     def _assemble(self, keys: AgentKeys, context: Context) -> None:
@@ -76,7 +98,21 @@ class Agent(Runnable[RequestLike, AIMessage]):
             summary_model = _model(other, context, "chat_memory.summarize.chat_model")
         self.name = keys.name
         self.description: str | None = keys.description
+        self._own_delegates: list[Agent] = []
+
+        def open_delegate(path: Path) -> Agent:
+            # A command that only touches memory needs no key for a delegate's model either.
+            is_unused = isinstance(keys.chat_model, UnusedModel)
+            overrides = {"chat_model": keys.chat_model} if is_unused else {}
+            settings = None if context.files else context.given_settings
+            inner = Context(settings, files=context.files, offline=context.offline)
+            self._own_delegates.append(Agent._open(path, overrides, inner))
+            return self._own_delegates[-1]
+
+        context = replace(context, open_agent=open_delegate)
         self._blueprint = blueprint = AgentBlueprint(keys, model, context)
+        if context.offline:
+            blueprint.check_can_pause(is_delegate=len(context.files) > 1)
         model_name = blueprint.model.dialect.model_name
         self._scope = scope = MemoryScope(memory, keys.name, model_name, summary_model, context)
         if blueprint.needs_approval and not scope.store.can_trim:
@@ -270,18 +306,22 @@ class Agent(Runnable[RequestLike, AIMessage]):
 
         With `handoff`, it gets the other's conversation instead, and gives that turn's answer.
         """
-        return delegation_tool(self, name, description, handoff)
+        return delegation_tool(self, name, description or self.description, handoff)
 
     def check(self) -> dict[str, object]:
         """Reach the store and the MCP servers, and describe the agent. It calls no model."""
         flow.run(self._scope.history("coldagent check").load())
         flow.run(self._blueprint.open_tools())
+        for delegate in self._own_delegates:
+            delegate.check()
         return self._description()
 
     def close(self) -> None:
         """Stop the MCP servers that it started, and close connections that no other agent uses."""
         if self._blueprint.toolbox:
             self._blueprint.toolbox.close()
+        for delegate in self._own_delegates:
+            delegate.close()
         self._scope.close()
 
     def __enter__(self) -> Self:

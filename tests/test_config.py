@@ -108,7 +108,8 @@ def test_a_key_in_both_the_dict_and_the_arguments_is_given_twice():
 
 
 def test_the_typed_arguments_are_the_agents_keys():
-    assert AgentArguments.__annotations__.keys() == AgentKeys.model_fields.keys()
+    keys = {key.rstrip("_") for key in AgentKeys.model_fields}
+    assert AgentArguments.__annotations__.keys() == keys | {"extends"}
 
 
 def test_a_missing_package_names_its_extra(monkeypatch):

@@ -76,7 +76,7 @@ def test_links_lead_somewhere():
 def test_the_reference_has_every_key():
     reference = (ROOT / "docs/config.md").read_text("utf-8")
     keys = [key for section in (AgentKeys, MemoryKeys, ModelKeys) for key in section.model_fields]
-    assert [key for key in keys if f"`{key}`" not in reference] == []
+    assert [key for key in keys if f"`{key.rstrip('_')}`" not in reference] == []
 
 
 def test_the_api_reference_is_what_the_docstrings_say():

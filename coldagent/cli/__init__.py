@@ -47,15 +47,33 @@ def chat(
 
 
 @cli.command()
-@click.argument("file")
-def check(file: str) -> None:
-    """Validate an agent file and reach its store and MCP servers. Calls no model."""
+@click.option("--offline", is_flag=True, help="List every error; need no secret, reach nothing.")
+@click.argument("files", nargs=-1, required=True)
+def check(offline: bool, files: tuple[str, ...]) -> None:
+    """Validate agent files and reach their stores and MCP servers. Calls no model."""
     from coldagent.agent import Agent
+    from coldagent.errors import ColdAgentError, ConfigError
 
-    with Agent.from_file(file) as agent:
-        for key, value in agent.check().items():
-            click.echo(f"{key}: {value}")
-    click.echo(f"{file} is OK")
+    has_failed = False
+    for file in files:
+        try:
+            if offline:
+                Agent.check_file(file)
+            else:
+                with Agent.from_file(file) as agent:
+                    for key, value in agent.check().items():
+                        click.echo(f"{key}: {value}")
+        except ColdAgentError as error:
+            has_failed = True
+            if isinstance(error, ConfigError):
+                for line in str(error).splitlines():
+                    click.echo(error_line(ConfigError(line)), err=True)
+            else:
+                click.echo(error_line(error), err=True)
+        else:
+            click.echo(f"{file} is OK")
+    if has_failed:
+        sys.exit(1)
 
 
 @cli.command()

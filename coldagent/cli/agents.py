@@ -36,7 +36,7 @@ def open_agent(
             "persistent_store": _with_absolute_path(store, must_exist=memory_only and not creates)
         }
     if memory_only:  # these commands need no provider's key
-        from coldagent.cli.unused_model import UnusedModel
+        from coldagent.providers.unused_model import UnusedModel
 
         overrides["chat_model"] = UnusedModel(messages=iter(()))
         if not with_delegates:

@@ -1,28 +1,23 @@
-"""Agent files: an agent's keys, with named models and stores and `${VAR}` for secrets."""
+"""Agent files: an agent's keys, with named models and stores, and errors that name their file."""
 
-import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from coldagent.config.context import Context
-from coldagent.config.documents import read_document
-from coldagent.config.keys import fold
+from coldagent.config.expansion import Expander, Place
+from coldagent.config.layers import Layers, check_no_cycle, key_name, overridden
 from coldagent.config.sections import AgentKeys, ModelKeys
-from coldagent.config.settings import Settings, dotenv_variables
+from coldagent.config.settings import Settings
 from coldagent.errors import ConfigError
 
-MAX_VALUES = 50_000
-MAX_DEPTH = 50
-# A key with no value, such as `redact:`, would silently turn these features off.
-_NEVER_BLANK = {"chatmemory", "persistentstore", "persistencestore", "redact", "ttl"}
-_NEVER_BLANK |= {"approvetool", "needsapproval", "inputguardrails", "outputguardrails"}
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^{}]*))?\}")
+Assemble = Callable[[AgentKeys, Context], None]
 
 
 class AgentFileKeys(AgentKeys):
@@ -32,80 +27,96 @@ class AgentFileKeys(AgentKeys):
     stores: dict[str, str] = Field(default={}, repr=False)
 
 
-@contextmanager
-def open_agent_file(
-    path: Path, overrides: Mapping[str, Any]
-) -> Iterator[tuple[AgentKeys, Context]]:
-    """Read a file's keys. Inside the block, modules beside it can be imported.
+class AgentFile:
+    """An agent file is read with all that it extends. Without a path, `keys` has `extends`."""
 
-    A `ConfigError` raised in the block gets the file's path as a prefix.
-    """
-    document = read_document(path)
-    document.pop("$schema", None)
-    folder = path.resolve().parent
-    sys.path.insert(0, str(folder))
-    try:
-        keys = AgentFileKeys.parse(_overridden(document, overrides, _Expander(folder), ()))
+    def __init__(self, path: Path | None, keys: Mapping[str, Any], context: Context) -> None:
+        layers = Layers()
+        if path:
+            check_no_cycle(path, context.files)
+            self._tree = overridden(layers.read(path), keys)
+            context = replace(context, folder=path.resolve().parent, files=(*context.files, path))
+        else:
+            self._tree = layers.extended(keys, None)
+        # A list is never merged, so all of the tools come from one file.
+        tools_file = self._tree.find(["tools"])[1].file
+        self._context = replace(context, tools_folder=tools_file and tools_file.resolve().parent)
+        self._path = path
+        self._folders = [str(file.resolve().parent) for file in layers.files]
+
+    def build(self, assemble: Assemble) -> None:
+        """Call `assemble` with the keys, while modules beside the files can be imported.
+
+        Offline, a wrong key is left out and the rest tried again, so that every error is found.
+        """
+        errors: list[str] = []
+        left_out: set[Place] = set()
+        while True:
+            expander = Expander(self._context.folder, self._context.offline, left_out)
+            try:
+                with _importing_from(self._folders):
+                    assemble(*self._parsed(expander))
+                break
+            except ConfigError as error:
+                lines = str(error).splitlines()
+                if not self._context.offline:
+                    raise ConfigError("\n".join(map(self._with_file, lines))) from error.__cause__
+            excused = left_out | expander.unknown
+            errors += [self._with_file(line) for line in lines if not _follows(line, excused)]
+            wrong = {self._tree.find(_place(line))[0] for line in lines} - {()}
+            if wrong <= left_out:
+                break
+            left_out |= wrong
+        if errors:
+            raise ConfigError("\n".join(dict.fromkeys(errors)))
+
+    def _parsed(self, expander: Expander) -> tuple[AgentKeys, Context]:
+        keys = AgentFileKeys.parse(expander.expand(self._tree))
         models = {name: model.model_dump(exclude_unset=True) for name, model in keys.models.items()}
-        yield keys, Context(Settings(models=models, stores=keys.stores), folder)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from error.__cause__
+        settings = Settings(models=models, stores=keys.stores)
+        if given := self._context.given_settings:
+            settings = Settings(
+                model=given.model,
+                models=settings.models | given.models,
+                stores=settings.stores | given.stores,
+            )
+        return keys, replace(self._context, given_settings=settings)
+
+    def _with_file(self, line: str) -> str:
+        file = self._tree.find(_place(line))[1].file or self._path
+        return f"{file}: {line}" if file else line
+
+
+def _place(line: str) -> Place:
+    """The path of keys that an error starts with."""
+    return tuple(map(key_name, line.partition(": ")[0].split(".")))
+
+
+def _follows(line: str, excused: set[Place]) -> bool:
+    """Whether an error may only be the result of a key that was left out, or is not known."""
+    place = _place(line)
+    if place == ("needsapproval",) and {("tools",), ("chatmemory",)} & excused:
+        return True
+    if line.startswith("No chat model is set"):
+        return ("chatmodel",) in excused
+    # A misspelt key leaves the right one missing, and a name may stand for a key that is left out.
+    if "model_name: name the model" in line:
+        return any(each[:-1] == place[:-1] for each in excused)
+    if re.search("no (model|store) (is )?named", line) and {("models",), ("stores",)} & excused:
+        return True
+    if (name := re.search("no model named '(.*?)'", line)) and (
+        "models",
+        key_name(name[1]),
+    ) in excused:
+        return True
+    return any(each[: len(place)] == place for each in excused)
+
+
+@contextmanager
+def _importing_from(folders: list[str]) -> Iterator[None]:
+    sys.path[:0] = folders
+    try:
+        yield
     finally:
-        sys.path.remove(str(folder))
-
-
-def _overridden(
-    section: Mapping[str, Any],
-    overrides: Mapping[str, Any],
-    expander: "_Expander",
-    place: tuple[object, ...],
-) -> dict[str, Any]:
-    """The section with its variables filled in. A replaced key's variables need not be set."""
-    spellings = {fold(key): key for key in overrides}
-    values = dict(overrides)
-    for key, value in section.items():
-        if (ours := spellings.get(fold(key))) is None:
-            values[key] = expander.expand(value, (*place, key))
-        elif (
-            fold(key) == "chatmemory" and isinstance(value, dict) and isinstance(values[ours], dict)
-        ):
-            values[ours] = _overridden(value, values[ours], expander, (key,))
-    return values
-
-
-class _Expander:
-    """An expander fills in `${VAR}` after parsing, so a value cannot alter the structure."""
-
-    def __init__(self, folder: Path) -> None:
-        self._variables = {**dotenv_variables(), **dotenv_variables(folder), **os.environ}
-        self._values = 0
-
-    def expand(self, value: Any, place: tuple[object, ...]) -> Any:
-        self._values += 1
-        # YAML aliases let a small file describe a huge or endless tree.
-        if self._values > MAX_VALUES or len(place) > MAX_DEPTH:
-            raise ConfigError(f"over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
-        if value is None and fold(place[-1]) in _NEVER_BLANK:
-            raise ConfigError(
-                f"{'.'.join(map(str, place))}: it is blank. Fill it in, or remove it."
-            )
-        if isinstance(value, dict):
-            return {key: self.expand(item, (*place, key)) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.expand(item, (*place, index)) for index, item in enumerate(value)]
-        if isinstance(value, str):
-            return _VARIABLE.sub(lambda match: self._look_up(match, place), value)
-        return value
-
-    def _look_up(self, match: re.Match[str], place: tuple[object, ...]) -> str:
-        escaped, name, default = match.groups()
-        if escaped:
-            return match[0][1:]
-        if default is not None:
-            return self._variables.get(name) or default
-        if name not in self._variables:
-            raise ConfigError(
-                f"{'.'.join(map(str, place))}: the variable {name} is not set. "
-                f"Set it in the environment or .env, or write $${{{name}}} for the text itself."
-            )
-        return self._variables[name]
+        for folder in folders:
+            sys.path.remove(folder)

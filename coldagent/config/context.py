@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from coldagent.config.settings import Settings
 
 
@@ -16,6 +18,14 @@ class Context:
 
     given_settings: Settings | None = None
     folder: Path = field(default_factory=Path)
+    tools_folder: Path | None = None
+    """The folder of the file that holds `tools`, which may be one that is extended."""
+    files: tuple[Path, ...] = ()
+    """The file of this agent, after those of the agents that delegate to it."""
+    offline: bool = False
+    """Whether the config is only being checked, with no secrets."""
+    open_agent: Callable[[Path], object] | None = None
+    """Builds a delegate from its file."""
 
     @property
     def settings(self) -> Settings:

@@ -24,6 +24,10 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}.") from None
 
 
+def is_document(path: Path) -> bool:
+    return path.suffix.lower() in _PARSERS
+
+
 def read_document(path: Path) -> dict[str, Any]:
     """The keys in a file. Errors give a position, never the line, which may hold a secret."""
     if (parse := _PARSERS.get(path.suffix.lower())) is None:

@@ -26,6 +26,9 @@ def _list_of(*choices: dict[str, Any]) -> dict[str, Any]:
 # Keys that take any object in Python, as they can be written in a file.
 _IN_FILES = {
     "chat_model": _any_of(_TEXT, _ref("ModelKeys")),
+    "fallbacks": _list_of(_TEXT, _ref("ModelKeys")),
+    "schema_": _any_of(_TEXT, {"type": "object"}, {"type": "array"}),
+    "callbacks": _list_of(_TEXT),
     "chat_memory": _any_of({"type": "boolean"}, _ref("MemoryKeys")),
     "summarize": _any_of({"type": "boolean"}, _ref("SummaryKeys")),
     "recall": _any_of({"type": "boolean"}, _ref("RecallKeys")),
@@ -39,7 +42,7 @@ _IN_FILES = {
     "streaming_handler": _any_of(_TEXT, {"type": "object"}),
     **dict.fromkeys(("input_guardrails", "output_guardrails"), _list_of(_TEXT)),
     **dict.fromkeys(("encryption_key", "needs_approval", "stop"), _any_of(_TEXT, _list_of(_TEXT))),
-    **dict.fromkeys(("approve_tool", "cfc", "config_file", "embeddings"), _TEXT),
+    **dict.fromkeys(("agent", "approve_tool", "cfc", "config_file", "embeddings"), _TEXT),
     **dict.fromkeys(("persistent_store", "retriever", "token_counter"), _TEXT),
 }
 
@@ -55,5 +58,8 @@ def agent_file_schema() -> dict[str, Any]:
     sections["ToolKeys"]["properties"]["class"] = _TEXT
     top = sections.pop("AgentFileKeys")
     top["properties"]["$schema"] = _TEXT
+    top["properties"]["schema"] = top["properties"].pop("schema_")
+    top["properties"]["extends"] = _any_of(_TEXT, _list_of(_TEXT))
+    top["patternProperties"] = {"^x-": {}}
     header = {"$schema": GenerateJsonSchema.schema_dialect, "title": "coldagent agent file"}
     return {**top, **header, "$defs": sections}

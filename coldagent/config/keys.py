@@ -69,7 +69,8 @@ class Keys(BaseModel):
         except _BadKeyError as bad:
             raise error(_sentence([path, bad.key], str(bad))) from None
         except ValidationError as invalid:
-            raise error(describe(invalid, path)) from None
+            # An agent file puts the name of the file that holds the key before each line.
+            raise error(describe(invalid, path, "\n" if error is ConfigError else " ")) from None
 
     @classmethod
     def hint(cls, unknown_key: object) -> str:
@@ -98,7 +99,7 @@ def _spellings(section: type[Keys]) -> dict[str, str]:
     return {fold(name): field for name, field in names.items()}
 
 
-def describe(invalid: ValidationError, path: str = "") -> str:
+def describe(invalid: ValidationError, path: str = "", separator: str = " ") -> str:
     """What is wrong and where, without the values, which may be secrets or users' text."""
     sentences = []
     for problem in invalid.errors(include_input=False)[:5]:
@@ -106,7 +107,7 @@ def describe(invalid: ValidationError, path: str = "") -> str:
         place = [path, *problem["loc"], cause.key if isinstance(cause, _BadKeyError) else ""]
         wording = "Input should be a dict" if problem["type"] == "model_type" else problem["msg"]
         sentences.append(_sentence(place, str(cause or wording)))
-    return " ".join(sentences)
+    return separator.join(sentences)
 
 
 def _sentence(place: Iterable[object], problem: str) -> str:

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from coldagent.config.keys import Keys, fold, one_of
+from coldagent.config.keys import Keys, fold, one_of, suggest
 
 T = TypeVar("T")
 
@@ -27,6 +27,9 @@ MESSAGE_WINDOW, TOKEN_WINDOW = "messageWindowChatMemory", "tokenWindowChatMemory
 DEFAULT_MAX_MESSAGES = 20
 DEFAULT_MAX_TOKENS = 4000
 TEN_YEARS = 10 * 365 * 86400
+PLACEHOLDER = re.compile(r"date|user_id|context(?:\.[\w-]+)+")
+"""The names that a `system_template` can hold."""
+_RAG_KEYS = {"contentretriever", "ingestion", "retrievalaugmentor"}
 _NEVER_NONE = {"persistent_store", "encryption_key", "redact", "ttl"}
 
 
@@ -64,6 +67,15 @@ def _checked_url(url: str) -> str:
     return url
 
 
+def _only_off(is_on: bool) -> bool:
+    if is_on:
+        raise ValueError(
+            "coldagent keeps message text out of logs. Set this to false, and give the agent "
+            "callbacks to see each request and reply"
+        )
+    return is_on
+
+
 OneOrMany = Annotated[list[T], BeforeValidator(_as_list)]
 Switch = Annotated[T | None, BeforeValidator(_as_section)]
 """A section that `true` turns on with its defaults."""
@@ -95,6 +107,9 @@ class ModelKeys(Keys):
     ) = None
     version: Name | None = None
     options: dict[str, Any] = Field(default={}, repr=False)
+    fallbacks: OneOrMany[Any] = Field(default=[], repr=False)
+    log_requests: Annotated[bool, AfterValidator(_only_off)] = False
+    log_responses: Annotated[bool, AfterValidator(_only_off)] = False
 
 
 class RecallKeys(Keys):
@@ -171,6 +186,7 @@ class AgentKeys(Keys):
     chat_model: Any = Field(default=None, repr=False)
     chat_memory: Switch[MemoryKeys] = None
     system_message: str | None = Field(default=None, repr=False)
+    system_template: str | None = Field(default=None, repr=False)
     name: Name | None = None
     description: str | None = None
     tools: OneOrMany[Any] = Field(default=[], repr=False)
@@ -181,13 +197,23 @@ class AgentKeys(Keys):
     output_guardrails: OneOrMany[Any] = Field(default=[])
     retriever: Any = Field(default=None, repr=False)
     streaming_handler: Any = None
+    schema_: Any = None  # pydantic keeps the name `schema` for itself
+    callbacks: OneOrMany[Any] = Field(default=[], repr=False)
+
+    @model_validator(mode="after")
+    def _one_persona(self) -> Self:
+        if self.system_message is not None and self.system_template is not None:
+            raise ValueError("system_template: it takes the place of system_message. Keep one")
+        return self
 
     @classmethod
     def hint(cls, unknown_key: object) -> str:
+        if fold(unknown_key) in _RAG_KEYS:
+            return "Index the documents with LangChain, and pass its retriever as retriever."
         for key, section in ("chat_memory", MemoryKeys), ("chat_model", ModelKeys):
             if fold(unknown_key) in map(fold, section.model_fields):
                 return f"It belongs inside {key}."
-        return super().hint(unknown_key)
+        return suggest(unknown_key, ["extends", *(key.rstrip("_") for key in cls.model_fields)])
 
 
 class MethodKeys(Keys):
@@ -198,7 +224,7 @@ class MethodKeys(Keys):
 
 
 class ToolKeys(Keys):
-    """These keys describe a dict in `tools`: a component, or MCP servers."""
+    """These keys describe a dict in `tools`: a component, MCP servers or a delegate."""
 
     synonyms: ClassVar[Mapping[str, str]] = {"class": "cfc"}
 
@@ -212,11 +238,19 @@ class ToolKeys(Keys):
         | None
     ) = None
     mcp_client: OneOrMany[Any] = Field(default=[], repr=False)
+    agent: Any = None
+    handoff: bool = False
+    name: Name | None = None
+    description: str | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if (self.cfc is None) == (not self.mcp_client):
-            raise ValueError("give either class or mcp_client, with methods if you like")
+        if [self.cfc is not None, bool(self.mcp_client), self.agent is not None].count(True) != 1:
+            raise ValueError("give either class or mcp_client, with methods if you like, or agent")
+        if self.agent is None and self.model_fields_set & {"handoff", "name", "description"}:
+            raise ValueError("handoff, name and description go with agent")
+        if self.agent is not None and self.methods:
+            raise ValueError("an agent takes no methods")
         if "methods" in self.model_fields_set and not self.methods:
             raise ValueError("methods is empty. List some, or leave it out to expose them all")
         return self
@@ -263,9 +297,11 @@ class MCPKeys(Keys):
 class AgentArguments(TypedDict, total=False):
     """These are the keyword arguments that `Agent` accepts."""
 
+    extends: str | Path | Sequence[str | Path]
     chat_model: object
     chat_memory: Mapping[str, Any] | bool | None
     system_message: str | None
+    system_template: str | None
     name: str | None
     description: str | None
     tools: Sequence[object]
@@ -276,3 +312,5 @@ class AgentArguments(TypedDict, total=False):
     output_guardrails: Sequence[object]
     retriever: object
     streaming_handler: object
+    schema: object
+    callbacks: Sequence[object]

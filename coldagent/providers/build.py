@@ -1,12 +1,12 @@
 """Builds a LangChain chat model from validated keys."""
 
 import importlib
-from pathlib import Path
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from pydantic import ValidationError
 
+from coldagent.config.context import Context
 from coldagent.config.keys import describe, fold, suggest
 from coldagent.config.sections import ModelKeys
 from coldagent.errors import ConfigError
@@ -14,14 +14,16 @@ from coldagent.providers.credentials import key_text, settle_key
 from coldagent.providers.dialect import Dialect, rewired
 from coldagent.providers.profiles import PROFILES, ProviderProfile, profile_named
 from coldagent.providers.profiles.base import refuse
+from coldagent.providers.unused_model import UnusedModel
 from coldagent.runtime import require
 
 TIMEOUT_SECONDS = 600
 CONNECT_SECONDS = 10
-_NOT_ARGUMENTS = {"provider", "model_name", "options", "response_format"}
+_NOT_ARGUMENTS = {"provider", "model_name", "options", "response_format", "fallbacks"}
+_NOT_ARGUMENTS |= {"log_requests", "log_responses"}
 
 
-def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
+def build_model(keys: ModelKeys, path: str, context: Context) -> BaseChatModel:
     profile = profile_named(keys.provider)
     model_name = keys.model_name or (profile.default_model if profile else None)
     given = {
@@ -33,10 +35,10 @@ def build_model(keys: ModelKeys, path: str, folder: Path) -> BaseChatModel:
         if not model_name:
             raise ConfigError("model_name: name the model, such as 'gpt-5-nano'.")
         if profile:
-            model = _build_known(profile, model_name, given, dict(keys.options), folder)
+            model = _build_known(profile, model_name, given, dict(keys.options), context)
         else:
-            model = _build_other(keys.provider, model_name, given, dict(keys.options), folder)
-        if keys.response_format is not None:
+            model = _build_other(keys.provider, model_name, given, dict(keys.options), context)
+        if keys.response_format is not None and not context.offline:
             Dialect(model).set_default_format(keys.response_format)
     except ConfigError as error:
         prefix = f"{path}." if path else ""
@@ -51,11 +53,13 @@ def _build_known(
     model_name: str,
     given: dict[str, Any],
     options: dict[str, Any],
-    folder: Path,
+    context: Context,
 ) -> BaseChatModel:
     refuse(profile.name, given.keys() - profile.arguments.keys())
+    if context.offline:
+        return UnusedModel(messages=iter(()))
     if "api_key" in profile.arguments:
-        settle_key(profile, given, options, folder)
+        settle_key(profile, given, options, context.folder)
     if "timeout" in profile.arguments:
         _settle_timeout(given, options)
     arguments: dict[str, Any] = {"model": model_name, **profile.prepare(model_name, given)}
@@ -98,7 +102,7 @@ def _merged(ours: Any, theirs: Any) -> Any:
 
 
 def _build_other(
-    provider: str, model_name: str, given: dict[str, Any], options: dict[str, Any], folder: Path
+    provider: str, model_name: str, given: dict[str, Any], options: dict[str, Any], context: Context
 ) -> BaseChatModel:
     names = [profile.name for profile in PROFILES]
     unknown = f"provider: '{provider}' is not built in. {suggest(provider, names)}"
@@ -124,10 +128,12 @@ def _build_other(
         raise ConfigError(f"provider: {provider} needs a package: pip install {package}") from error
     accepted = {each for key, field in fields.items() for each in (key, field.alias)}
     refuse(provider, given.keys() - accepted)
+    if context.offline:
+        return UnusedModel(messages=iter(()))
     if "api_key" in accepted and "base_url" not in given:
         profile = ProviderProfile()
         profile.name = name
-        settle_key(profile, given, options, folder)
+        settle_key(profile, given, options, context.folder)
     if "timeout" in accepted:
         _settle_timeout(given, options)
     try:

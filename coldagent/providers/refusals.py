@@ -38,7 +38,7 @@ def refusal_of(error: Exception) -> Refusal | None:
         return "invalid"
     if isinstance(error, ColdAgentError | ModelConnectionError | ModelTimeoutError):
         return None
-    status = _status(error) or _status(error.__cause__) or 0
+    status = status_of(error) or status_of(error.__cause__) or 0
     text = str(error)
     if status == 413 or (status == 429 and "Request too large" in text):
         return "too long"
@@ -55,7 +55,7 @@ def refusal_of(error: Exception) -> Refusal | None:
     return "perhaps for its media"
 
 
-def _status(error: BaseException | None) -> int | None:
+def status_of(error: BaseException | None) -> int | None:
     response = getattr(error, "response", None)
     places = (error, "status_code"), (error, "code"), (response, "status_code")
     found = (getattr(holder, name, None) for holder, name in places)

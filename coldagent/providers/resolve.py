@@ -1,6 +1,6 @@
 """Gives the LangChain chat model for a model object, its keys, or its name in the settings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage
@@ -17,24 +17,53 @@ from coldagent.providers.dialect import chat_models_in, rewired
 def resolve_model(
     given: object, extra_keys: Mapping[str, Any], context: Context, path: str = ""
 ) -> Runnable[Any, AIMessage]:
+    models = list(_models(given, extra_keys, context, path, names=()))
+    if len(models) == 1:
+        return models[0]
+    from coldagent.providers.fallbacks import with_fallbacks
+
+    return with_fallbacks(models)
+
+
+def _models(
+    given: object,
+    extra_keys: Mapping[str, Any],
+    context: Context,
+    path: str,
+    names: tuple[str, ...],
+    response_format: object = None,
+) -> Iterator[Runnable[Any, AIMessage]]:
+    """The model, then its fallbacks. `names` are the named models that led to it."""
+    if isinstance(given, str):
+        if fold(given) in map(fold, names):
+            raise ConfigError(f"{path}: these models form a cycle: {' -> '.join((*names, given))}.")
+        names = (*names, given)
     if next(chat_models_in(given), None):
         if extra_keys:
             raise ConfigError(f"{next(iter(extra_keys))}: set this on the LangChain model itself.")
-        model = rewired(cast("Runnable[Any, AIMessage]", given))
-    elif isinstance(given, str) or (given is None and not extra_keys):
+        yield rewired(cast("Runnable[Any, AIMessage]", given))
+        return
+    if isinstance(given, str) or (given is None and not extra_keys):
         overrides = {fold(key): value for key, value in extra_keys.items()}
-        keys, path = _from_settings(given, context, path)
-        model = build_model(ModelKeys.parse({**keys, **overrides}, path=path), path, context.folder)
+        named, path = _from_settings(given, context, path)
+        keys = ModelKeys.parse({**named, **overrides}, path=path)
     elif given is None or isinstance(given, Mapping):
-        model = build_model(
-            ModelKeys.parse(given or {}, extra_keys, path=path), path, context.folder
-        )
+        keys = ModelKeys.parse(given or {}, extra_keys, path=path)
     else:
         raise ConfigError(
             f"{path or 'ChatModel'}: expected a dict of keys, a name from the settings or a "
             f"LangChain chat model, not {type(given).__name__}."
         )
-    return model
+    if keys.response_format is None:  # the app expects one format, whichever model answers
+        keys.response_format = response_format
+    yield build_model(keys, path, context)
+    for index, fallback in enumerate(keys.fallbacks):
+        place = f"{path}.fallbacks.{index}".lstrip(".")
+        if fallback is None:
+            raise ConfigError(f"{place}: it is blank. Fill it in, or remove it.")
+        if not next(chat_models_in(fallback), None):
+            fallback = getattr(fallback, "runnable", fallback)  # a ChatModel holds its model
+        yield from _models(fallback, {}, context, place, names, keys.response_format)
 
 
 def _from_settings(name: str | None, context: Context, path: str) -> tuple[dict[str, Any], str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 from langchain_core.tools import BaseTool, StructuredTool
@@ -59,14 +60,23 @@ class Collection:
         self.mcp_entries: list[MCPEntry] = []
         self.own_clients: list[MCPClient] = []
         """The clients made here from configs, which the agent closes."""
-        self._context = context
+        self._folder = context.tools_folder or context.folder
+        self._open_agent = context.open_agent
+        errors: list[ConfigError] = []
         for index, entry in enumerate(entries):
-            self._add(entry, f"tools.{index}")
+            try:
+                self._add(entry, f"tools.{index}")
+            except ConfigError as error:
+                errors.append(error)
+        if errors:
+            raise ConfigError("\n".join(map(str, errors))) from errors[0].__cause__
 
     def _add(self, entry: Any, path: str) -> None:
         if isinstance(entry, Mapping):
             keys = ToolKeys.parse(entry, path=path)
-            if keys.mcp_client:
+            if keys.agent is not None:
+                self.tools.append(self._delegate(keys, f"{path}.agent"))
+            elif keys.mcp_client:
                 clients = [
                     self._client(client, f"{path}.mcp_client.{index}")
                     for index, client in enumerate(keys.mcp_client)
@@ -85,10 +95,28 @@ class Collection:
         else:
             self.tools += _methods(entry, None, path)
 
+    def _delegate(self, keys: ToolKeys, path: str) -> BaseTool:
+        from coldagent.config.documents import is_document
+
+        is_file = isinstance(keys.agent, str | Path) and is_document(Path(keys.agent))
+        agent: Any = None if is_file else dotted.load(keys.agent, path)
+        try:
+            if is_file and self._open_agent:
+                agent = self._open_agent(self._folder / Path(keys.agent).expanduser())
+            if not (hasattr(agent, "as_tool") and hasattr(agent, "memory")):
+                raise ConfigError(f"expected an Agent or its file, not {type(agent).__name__}.")
+            tool: BaseTool = agent.as_tool(
+                name=keys.name, description=keys.description, handoff=keys.handoff
+            )
+        except ConfigError as error:
+            lines = (f"{path}: {line}" for line in str(error).splitlines())
+            raise ConfigError("\n".join(lines)) from error.__cause__
+        return tool
+
     def _client(self, client: Any, path: str) -> MCPClient:
         if isinstance(given := dotted.load(client, path), MCPClient):
             return given
-        made = MCPClient(MCPKeys.parse(given, path=path), folder=self._context.folder)
+        made = MCPClient(MCPKeys.parse(given, path=path), folder=self._folder)
         self.own_clients.append(made)
         return made
 

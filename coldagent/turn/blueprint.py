@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, ensure_config
+from langchain_core.runnables.config import merge_configs
 
 from coldagent.config import dotted
 from coldagent.config.keys import suggest
-from coldagent.errors import ConfigError
+from coldagent.errors import ConfigError, RequestError
 from coldagent.flow import Flow
 from coldagent.messages.content import text_of, with_text
 from coldagent.private_names import needed_for
@@ -21,6 +23,8 @@ from coldagent.turn.guardrails import Guardrails, Rejection
 from coldagent.turn.handler import parse_handler
 from coldagent.turn.model_call import Model
 from coldagent.turn.retrieval import Retriever
+from coldagent.turn.schema import Schema, parse_schema
+from coldagent.turn.template import Template
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -30,7 +34,6 @@ if TYPE_CHECKING:
     from coldagent.config.context import Context
     from coldagent.config.sections import AgentKeys
     from coldagent.tools.toolbox import Toolbox
-    from coldagent.turn.schema import Schema
     from coldagent.turn.state import TurnState
 
 
@@ -41,7 +44,11 @@ class AgentBlueprint:
         self.name = keys.name or "Agent"
         self.model = Model(model)
         self.remembers = keys.chat_memory is not None
-        self.persona = persona_text(keys.system_message or "")
+        self.persona: str | Template = persona_text(keys.system_message or "")
+        if keys.system_template is not None:
+            self.persona = Template(keys.system_template)
+        self.schema = _parse_default_schema(keys.schema_)
+        self._callbacks = [_callback(each, at) for at, each in enumerate(keys.callbacks)]
         self.max_tool_rounds = keys.max_tool_rounds
         self.input_guardrails = Guardrails(keys.input_guardrails, "input_guardrails")
         self.output_guardrails = Guardrails(keys.output_guardrails, "output_guardrails")
@@ -66,6 +73,16 @@ class AgentBlueprint:
         tools = self.toolbox.tools if self.toolbox else []
         self.hands_off = any(isinstance(tool, HandoffTool) for tool in tools)
         self._check_approval_names()
+
+    def with_callbacks(self, config: RunnableConfig | None) -> RunnableConfig | None:
+        """The config with the agent's callbacks, of which a parent may already have passed some."""
+        if not self._callbacks:
+            return config
+        config = ensure_config(config)
+        given = config.get("callbacks") or []
+        present = given if isinstance(given, list) else given.handlers
+        added = [each for each in self._callbacks if each not in present]
+        return merge_configs(config, {"callbacks": added})
 
     def tool_names(self) -> set[str] | None:
         """The tool names of this agent and its delegates. None until MCP servers have answered."""
@@ -115,6 +132,8 @@ class AgentBlueprint:
     ) -> Flow[PromptParts]:
         """Collect the parts of the prompt that do not come from memory."""
         persona = self.persona if request.persona is None else request.persona
+        if isinstance(persona, Template):
+            persona = persona.filled(caller)
         tool_schemas = yield from self.open_tools()
         reply_schema = schema.json_schema if schema else None
         retriever, query = self._retriever, text_of(state.question[-1])
@@ -148,6 +167,22 @@ class AgentBlueprint:
                     f"needs_approval: no tool is named '{unknown}'. {suggest(unknown, names)}"
                 )
             self._unchecked_names = set()
+
+
+def _parse_default_schema(given: object) -> Schema | None:
+    try:
+        return parse_schema(dotted.load(given, "schema"))
+    except RequestError as error:
+        raise ConfigError(f"schema: {error}") from None
+
+
+def _callback(given: object, index: int) -> BaseCallbackHandler:
+    path = f"callbacks.{index}"
+    if not isinstance(handler := dotted.instance(given, path), BaseCallbackHandler):
+        raise ConfigError(
+            f"{path}: expected a LangChain callback handler, not {type(handler).__name__}."
+        )
+    return handler
 
 
 def _parse_needs_approval(given: list[Any]) -> tuple[set[str], tuple[Callable[..., Any], ...]]:

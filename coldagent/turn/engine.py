@@ -55,11 +55,11 @@ class Engine:
         request: Request,
         config: RunnableConfig | None = None,
     ) -> None:
-        self._config = config
+        self._config = blueprint.with_callbacks(config)
         self._blueprint = blueprint
         self._history = history
         self._request = request
-        self._schema = parse_schema(request.schema)
+        self._schema = parse_schema(request.schema) or blueprint.schema
         self._redactor, self._caller = history.redactor, history.caller
         self._parent: ParentTurn | None = None
         self._replies: list[AIMessage] = []
@@ -208,7 +208,7 @@ class Engine:
             request = replace(request, messages=screened)
         if request.answers:
             start = yield from for_answers(history, request)
-            self._schema = parse_schema(start.request.schema)
+            self._schema = parse_schema(start.request.schema) or blueprint.schema
             return start
         steps = delegation.steps if delegation else ()
         if not blueprint.remembers:

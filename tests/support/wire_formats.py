@@ -329,6 +329,7 @@ class Anthropic(Format):
 
 
 class Gemini(Format):
+    NO_SIGNATURE = "skip_thought_signature_validator"  # for a call that another model made
     SIGNATURE = base64.b64encode(b"signed-thought").decode()
 
     def __init__(self, path, body):
@@ -347,7 +348,7 @@ class Gemini(Format):
             ]
             need(
                 not calls
-                or calls[0].get("thoughtSignature") == self.SIGNATURE
+                or calls[0].get("thoughtSignature") in (self.SIGNATURE, self.NO_SIGNATURE)
                 or any(asked[at:]),  # only the running turn's are checked
                 "signature is missing",
             )

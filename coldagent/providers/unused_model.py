@@ -1,4 +1,4 @@
-"""The model for commands that only touch memory, and so should need no provider's key."""
+"""The model for commands that call none, and so should need no provider's key."""
 
 from collections.abc import Sequence
 from typing import Any, Self
