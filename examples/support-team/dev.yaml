@@ -1,0 +1,3 @@
+extends: triage.yaml
+chat_memory:
+  persistent_store: sqlite:///team.db
