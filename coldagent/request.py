@@ -85,7 +85,7 @@ class TurnOptions(TypedDict, total=False):
     replace: str | None
     """A turn's id. This turn takes the place of that one and all later ones, if it succeeds."""
     context: Mapping[str, Any] | None
-    """Values for `caller.context`, which are never stored or sent."""
+    """Values for `caller.context`, never stored, and sent only where a template names them."""
 
 
 def id_text(value: object, what: str) -> str:
