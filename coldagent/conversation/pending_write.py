@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
@@ -102,7 +103,8 @@ def _was_trimmed(turn: StoredTurn, snapshot: Snapshot) -> bool:
 
 def _unchanged_messages(old: StoredTurn, new: StoredTurn) -> int:
     """How many leading messages need no rewrite. The last always does: it holds the status."""
-    if (old.id, old.metadata, old.fingerprint) != (new.id, new.metadata, new.fingerprint):
+    first_record = attrgetter("id", "metadata", "fingerprint", "is_private")
+    if first_record(old) != first_record(new):
         return 0
     count = 0
     for before, after in zip(old.messages, new.messages[:-1], strict=False):

@@ -28,6 +28,7 @@ def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> li
             fingerprint=turn.fingerprint,
             generated=turn.is_generated,
             thread=turn.thread,
+            private=turn.is_private,
         )
     # These fields go on the last record, so that steps which continue the turn replace them.
     bodies[-1] |= _non_empty(
@@ -97,6 +98,7 @@ def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Store
             # Version 0.2.0 did not mark generated turns, but recorded usage for no others.
             is_generated=first.get("generated", "usage" in last),
             handed_to=last.get("handed_to"),
+            is_private=first.get("private", False),
             thread=first.get("thread", ""),
             version=id_of(records[-1], start + len(records) - 1),
             start=start,

@@ -52,6 +52,8 @@ class StoredTurn:
     """For an unfinished turn: the seconds from `created_at` to its latest step."""
     handed_to: str | None = _internal(None)
     """The name of the agent that answered, after a hand-off."""
+    is_private: bool = _internal(False)
+    """It is never recalled or searched from another conversation, and never learned from."""
     is_generated: bool = _internal(False)
     """Whether it was answered in this conversation, rather than imported."""
     thread: str = _internal("")

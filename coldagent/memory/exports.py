@@ -70,6 +70,7 @@ def _turn_form(turn: StoredTurn) -> dict[str, Any]:
         "duration": turn.duration,
         "generated": turn.is_generated,
         "thread": turn.thread,
+        "private": turn.is_private,
         "handed_to": turn.handed_to,
     }
     return {
@@ -125,6 +126,7 @@ class _Turn(_Form):
     duration: float = 0
     generated: bool = False
     thread: str = ""
+    private: bool = False
     handed_to: str | None = None
 
     def with_messages(self, messages: list[BaseMessage], member: str) -> StoredTurn:
@@ -144,6 +146,7 @@ class _Turn(_Form):
             duration=self.duration,
             is_generated=self.generated,
             thread=self.thread,
+            is_private=self.private,
             handed_to=self.handed_to,
             version=new_id(),
         )
