@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from coldagent.recall.index import NO_MESSAGE, TRAITS, Floats, Ids, Index
 from coldagent.text import english
+from coldagent.text.first_person import is_first_person
 from coldagent.text.words import folded, query_in, terms_of, words_in
 
 MAX_TERMS = 24
@@ -31,6 +32,10 @@ class Question(NamedTuple):
     def of(cls, text: str) -> "Question":
         query = query_in(text)
         return cls(query, folded(query), list(dict.fromkeys(terms_of(words_in(query)))))
+
+    @property
+    def is_first_person(self) -> bool:
+        return is_first_person(self.query)
 
     @property
     def is_small_talk(self) -> bool:
