@@ -45,13 +45,20 @@ class RecallSearch:
         if (question := Question.of(text)).is_small_talk:
             return []
         order = partial(ranking.by_worth, room=room)
-        return (yield from self.find(log, question, order, self.spans_conversations, past))
+        return (
+            yield from self.find(
+                log, question, order, self.spans_conversations, past, is_within=True
+            )
+        )
 
     def search(self, log: Log, text: str, limit: int) -> Flow[list[StoredMessage]]:
-        question = Question.of(text)
-        return self.find(
-            log, question, lambda _, found: ranking.by_relevance(found, limit), everywhere=True
-        )
+        """The best matches in all of the user's conversations, apart from private turns."""
+        return self.find(log, Question.of(text), _most_relevant(limit), everywhere=True)
+
+    def search_from(self, log: Log, text: str, limit: int) -> Flow[list[StoredMessage]]:
+        """The best matches among all that the log's conversation may recall."""
+        question, order = Question.of(text), _most_relevant(limit)
+        return self.find(log, question, order, self.spans_conversations, is_within=True)
 
     def find(
         self,
@@ -60,8 +67,11 @@ class RecallSearch:
         order: Order,
         everywhere: bool,
         past: Snapshot | None = None,
+        is_within: bool = False,
     ) -> Flow[list[StoredMessage]]:
+        """With `is_within`, the log's conversation asks, so its own private turns are found."""
         user, name = log.cache_key
+        private_in = [unescape(name)] if is_within else []
         key = None if everywhere else name, log.key_fingerprint, self._model_identity
         if not (synced := indexes.get(user, key)):
             synced = SyncedIndex()
@@ -75,7 +85,7 @@ class RecallSearch:
             query_vector = yield from self._embed(synced, question.query)
             while True:
                 found, unchecked = yield from threaded(
-                    synced.locked, synced.search, question, query_vector, order, since
+                    synced.locked, synced.search, question, query_vector, order, since, private_in
                 )
                 yield from reader.check(list(unchecked))
                 # Search again if any had changed, even if another search updated it first.
@@ -100,6 +110,10 @@ class RecallSearch:
         except Exception as error:
             logger.warning("Recall used words alone: embedding raised %s.", type(error).__name__)
             return None
+
+
+def _most_relevant(limit: int) -> Order:
+    return lambda _, signals: ranking.by_relevance(signals, limit)
 
 
 @dataclass

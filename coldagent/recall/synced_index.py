@@ -1,10 +1,14 @@
 """An index of some conversations, with the state of the store that each part of it reflects."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from coldagent.conversation.log import Snapshot
 from coldagent.prompt.framing import StoredMessage, messages_in
@@ -24,7 +28,12 @@ class _IndexedTurn(NamedTuple):
 
     start: int
     version: str
+    is_private: bool
     ids: range
+
+
+_NewTurn = tuple[int, str, bool, list[StoredMessage]]
+"""The fields of an indexed turn, with the messages in place of their ids."""
 
 
 @dataclass
@@ -77,6 +86,10 @@ class SyncedIndex:
         self.index = Index()
         self.vectors = vectors
         self._first_unembedded = 1
+        self._private: dict[str | None, set[int]] = {}
+        """The ids of the private messages in each conversation."""
+        self._holds_erased = False
+        """Whether the words and vectors of an erased message remain, until it is compacted."""
 
     @property
     def size(self) -> int:
@@ -90,17 +103,14 @@ class SyncedIndex:
         old = self.conversations.get(name, NOT_INDEXED)
         if tick < old.checked:
             return
-        try:
+        with self._reset_on_failure():
             if snapshot and snapshot.turns:
                 self.conversations[name] = self._advanced(name, old, snapshot, tick)
             else:
                 self.index.remove(id_ for turn in old.turns for id_ in turn.ids)
                 self.conversations.pop(name, None)
-            if len(self.index.messages) > 2 * self.index.count + _SPARE_MESSAGES:
-                self._compact()
-        except BaseException:  # such as an interrupt, which leaves it half changed
-            self._reset(self.vectors)
-            raise
+                self._private.pop(name, None)
+                self._holds_erased |= bool(old.turns)
 
     def unembedded(self) -> list[str]:
         """Point each message at its vector, and give the texts that have none yet."""
@@ -127,16 +137,38 @@ class SyncedIndex:
         return signals_of(index, question, similarity)
 
     def search(
-        self, question: Question, query_vector: Sequence[float] | None, order: Order, since: int
+        self,
+        question: Question,
+        query_vector: Sequence[float] | None,
+        order: Order,
+        since: int,
+        private_in: Collection[str | None],
     ) -> tuple[list[StoredMessage], dict[str | None, IndexedConversation]]:
-        """What is found, and those of its conversations that were last checked before `since`."""
+        """What is found, and those of its conversations that were last checked before `since`.
+
+        Private turns are found only in the conversations that `private_in` names.
+        """
+        if self._holds_erased or len(self.index.messages) > 2 * self.index.count + _SPARE_MESSAGES:
+            with self._reset_on_failure():
+                self._compact()
         if not self.index.count:
             return [], {}
-        ids = order(self.index, self.signals(question, query_vector)).tolist()
+        hidden = [
+            id_ for name, ids in self._private.items() if name not in private_in for id_ in ids
+        ]
+        ids = order(self.index, _without(hidden, self.signals(question, query_vector))).tolist()
         found = list(filter(None, map(self.index.messages.__getitem__, ids)))
         names = {message.conversation for message in found}
         indexed = self.conversations
         return found, {name: indexed[name] for name in names if indexed[name].checked < since}
+
+    @contextmanager
+    def _reset_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:  # such as an interrupt, which leaves it half changed
+            self._reset(self.vectors)
+            raise
 
     def _advanced(
         self, name: str | None, old: IndexedConversation, snapshot: Snapshot, tick: int
@@ -145,38 +177,70 @@ class SyncedIndex:
         first = old.index_at(snapshot.first if is_whole else snapshot.start)
         end, same = old.index_at(snapshot.start), 0
         for known, turn in zip(old.turns[end:], snapshot.turns, strict=False):
-            if (known.start, known.version) != (turn.start, turn.version):
+            if known[:3] != (turn.start, turn.version, turn.is_private):
                 break
             same += 1
         kept = old.turns[first : end + same]
         gone = old.turns[:first] + old.turns[end + same :]
-        self.index.remove(id_ for turn in gone for id_ in turn.ids)
         new = [
-            (turn.start, turn.version, messages_in(turn, name)) for turn in snapshot.turns[same:]
+            (turn.start, turn.version, turn.is_private, messages_in(turn, name))
+            for turn in snapshot.turns[same:]
         ]
+        # Trimming happens on every turn, so what it removes waits for the usual compaction.
+        is_edited = old.revision != snapshot.header.revision
+        self._holds_erased |= self._loses_text(gone if is_edited else gone[first:], new)
+        gone_ids = [id_ for turn in gone for id_ in turn.ids]
+        self.index.remove(gone_ids)
+        self._private.get(name, set()).difference_update(gone_ids)
         stamp = snapshot.cursor.stamp if is_whole and snapshot.cursor.is_unique else None
-        return IndexedConversation(self._extended(kept, new), stamp, snapshot.header.revision, tick)
+        return IndexedConversation(
+            self._extended(name, kept, new), stamp, snapshot.header.revision, tick
+        )
+
+    def _loses_text(self, gone: list[_IndexedTurn], new: list[_NewTurn]) -> bool:
+        """Whether any message is removed for good, rather than moved or written again."""
+        texts = {message.text for *_, messages in new for message in messages} if gone else set()
+        removed = (self.index.messages[id_] for turn in gone for id_ in turn.ids)
+        return any(message and message.text not in texts for message in removed)
 
     def _extended(
-        self, turns: list[_IndexedTurn], new: list[tuple[int, str, list[StoredMessage]]]
+        self, name: str | None, turns: list[_IndexedTurn], new: list[_NewTurn]
     ) -> list[_IndexedTurn]:
-        before = next((turn.ids[-1] for turn in reversed(turns) if turn.ids), NO_MESSAGE)
-        at = self.index.add([each for *_, messages in new for each in messages], before).start
-        for start, version, messages in new:
-            turns.append(_IndexedTurn(start, version, range(at, at + len(messages))))
-            at += len(messages)
+        # A private turn is no neighbour of the others, so that it cannot get them recalled.
+        for is_private, group in groupby(new, key=itemgetter(2)):
+            run = list(group)
+            alike = (turn for turn in reversed(turns) if turn.is_private == is_private)
+            before = next((turn.ids[-1] for turn in alike if turn.ids), NO_MESSAGE)
+            ids = self.index.add([each for *_, messages in run for each in messages], before)
+            if is_private:
+                self._private.setdefault(name, set()).update(ids)
+            at = ids.start
+            for start, version, _, messages in run:
+                turns.append(
+                    _IndexedTurn(start, version, is_private, range(at, at + len(messages)))
+                )
+                at += len(messages)
         return turns
 
     def _compact(self) -> None:
         """Rebuild the index without the rows of removed messages."""
         messages, conversations = self.index.messages, dict(self.conversations)
         self.index, self._first_unembedded = Index(), 1
+        self._private, self._holds_erased = {}, False
         self.vectors = self.vectors.only(each.text for each in messages if each)
         for name, old in conversations.items():
             turns = [
-                (start, version, list(filter(None, messages[ids.start : ids.stop])))
-                for start, version, ids in old.turns
+                (start, version, is_private, list(filter(None, messages[ids.start : ids.stop])))
+                for start, version, is_private, ids in old.turns
             ]
             self.conversations[name] = IndexedConversation(
-                self._extended([], turns), old.stamp, old.revision, old.checked
+                self._extended(name, [], turns), old.stamp, old.revision, old.checked
             )
+
+
+def _without(hidden: list[int], signals: Signals) -> Signals:
+    if not hidden:
+        return signals
+    kept = ~np.isin(signals.ids, hidden)
+    values = {name: each[kept] for name, each in signals.values.items()}
+    return signals._replace(ids=signals.ids[kept], matches=signals.matches[kept], values=values)
