@@ -149,6 +149,8 @@ class ChatResponse:
     """The calls that the turn waits on. `resume` answers them."""
     handed_to: str | None = None
     """After a hand-off, the name of the agent that answered. Otherwise None."""
+    recalled: list[SearchHit] = field(default_factory=list, repr=False)
+    """The earlier messages that recall quoted in the prompt, best first."""
 
     @property
     def toolExecutionRequests(self) -> list[ToolExecution]:
@@ -184,6 +186,8 @@ class Preview:
     tokens: int
     max_tokens: int | None
     """The limit of a token window, or None."""
+    recalled: list[SearchHit] = field(default_factory=list, repr=False)
+    """The earlier messages that recall quoted in the prompt, best first."""
 
     def _repr_html_(self) -> str:
         return display.preview_html(self.messages, self.tokens, self.max_tokens)

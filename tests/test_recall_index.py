@@ -1,5 +1,6 @@
 """What the recall index must hide, and what it must let go of."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -65,3 +66,16 @@ def test_the_words_and_vector_of_an_undone_turn_leave_the_index(monkeypatch):
     agent.memory.search("locker", "ada")
     assert not synced.index.frequency("4711")
     assert not synced.vectors.row_of("It is 4711")
+
+
+@pytest.mark.parametrize("limit", [{"max_messages": 2}, {"max_tokens": 300}])
+def test_recalled_lists_just_the_messages_that_were_quoted(limit, respond):
+    agent, _ = scripted(["ok", "ok"], memory={**limit, "recall": True})
+    facts = exchanges(*FILLER[:30], "My locker code is 4711", *FILLER[30:], "Nice locker")
+    agent.memory.history("ada").add_messages(facts)
+    preview = agent.preview("What is my locker code?", "ada")
+    quotes = re.findall(r"(?m)^(?:User|Assistant): (.*)", preview.messages[-1].text)
+    assert sorted(hit.text for hit in preview.recalled) == sorted(quotes)
+    assert agent.memory.search("4711", "ada")[0] in preview.recalled
+    assert respond(agent, "What is my locker code?", "ada").recalled == preview.recalled
+    assert respond(agent, "Thanks!", "ada").recalled == []

@@ -76,6 +76,7 @@ class Prompt(NamedTuple):
     stable: int
     """How many of `messages` the next turn's prompt will start with."""
     sources: list[Document]
+    recalled: list[framing.StoredMessage]
     window: Window
     edge: WindowEdge
 
@@ -183,7 +184,7 @@ class Budget:
         else:
             summary = ""
 
-        recalled, recall_size = self._recall_share(parts, room, steps_size, next_room)
+        quoted, recalled, recall_size = self._recall_share(parts, room, steps_size, next_room)
         room -= recall_size
 
         window = self._window(parts.turns, room, next_room)
@@ -197,6 +198,7 @@ class Budget:
             messages=messages + steps,
             stable=stable,
             sources=sources,
+            recalled=[message for message, _ in quoted],
             window=window,
             edge=WindowEdge(oldest, next_room),
         )
@@ -332,22 +334,24 @@ class Budget:
 
     def _recall_share(
         self, parts: PromptParts, room: int, steps_size: int, next_room: int
-    ) -> tuple[str, int]:
-        """The recalled text, and how much of `room` is set aside for it."""
+    ) -> tuple[list[tuple[framing.StoredMessage, str]], str, int]:
+        """The quotes, their framed text, and how much of `room` is set aside for it."""
         # Choose as if there were no tool steps, so that each call of a turn recalls the same.
-        recalled = self._recalled(parts, room + steps_size, next_room)
+        quoted, recalled = self._recalled(parts, room + steps_size, next_room)
         size = self.measure.of_text(recalled)
         if size > room:
-            recalled = self._recalled(parts, room, next_room)
+            quoted, recalled = self._recalled(parts, room, next_room)
             size = self.measure.of_text(recalled)
         # With `evict_to` an unused share stays empty, so that recall does not move the window.
         reserved = self.measure.of_tokens(self.recall_tokens) if self.evict_to else 0
-        return recalled, max(size, min(reserved, self._room_for_recall(parts, room)))
+        return quoted, recalled, max(size, min(reserved, self._room_for_recall(parts, room)))
 
-    def _recalled(self, parts: PromptParts, room: int, next_room: int) -> str:
+    def _recalled(
+        self, parts: PromptParts, room: int, next_room: int
+    ) -> tuple[list[tuple[framing.StoredMessage, str]], str]:
         """Quotes of the best found messages that the window does not already send."""
         if not parts.found:
-            return ""
+            return [], ""
         measure, turns = self.measure, parts.turns
         tokens = min(self.recall_tokens, measure.tokens_in(self._room_for_recall(parts, room)))
         window = self._window(turns, room - measure.of_tokens(tokens), next_room)
@@ -356,11 +360,12 @@ class Budget:
         found = filter(window.lacking(turns, parts.conversation), parts.found)
         chosen, recalled = packed(found, text_of(parts.question[-1]), tokens - 1, self.counter)
         if self.evict_to or not self.max_tokens or not window.start:
-            return recalled
+            return chosen, recalled
         # The window grows into what recall left unused, and may now hold some of the quotes.
         window = self._window(turns, room - measure.of_text(recalled), next_room)
         lacks = window.lacking(turns, parts.conversation)
-        return framing.framed_recall((found, quote) for found, quote in chosen if lacks(found))
+        chosen = [(found, quote) for found, quote in chosen if lacks(found)]
+        return chosen, framing.framed_recall(chosen)
 
     def _room_for_recall(self, parts: PromptParts, room: int) -> int:
         """What is left of `room` after the latest turn, which matters more than recall."""

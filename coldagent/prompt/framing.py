@@ -13,6 +13,7 @@ from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.turn import StoredTurn
 from coldagent.messages.content import MEDIA_BLOCKS, blocks_of, text_of, well_formed
+from coldagent.response import SearchHit
 
 _SPEAKERS = {"human": "User", "ai": "Assistant"}
 _OUR_TAG = re.compile(
@@ -47,6 +48,11 @@ class StoredMessage:
     def speaker(self) -> str:
         name = _NOT_IN_A_NAME.sub(" ", self.name)[:40].strip()
         return f"@{name}" if name else _SPEAKERS.get(self.role, "Tool")
+
+    def as_hit(self) -> SearchHit:
+        return SearchHit(
+            self.conversation, self.turn_id, self.created_at, self.role, self.name, self.text
+        )
 
     def __post_init__(self) -> None:
         at = self.created_at

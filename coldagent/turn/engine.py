@@ -80,7 +80,8 @@ class Engine:
         loop, _ = yield from self._prepare(self._config or {}, writes=False)
         budget, prompt = self._history.policy.budget, loop.prompt
         messages = [message.model_copy(deep=True) for message in prompt.messages]
-        return Preview(messages, budget.tokens(loop.parts, prompt), budget.max_tokens)
+        recalled = [message.as_hit() for message in prompt.recalled]
+        return Preview(messages, budget.tokens(loop.parts, prompt), budget.max_tokens, recalled)
 
     def _run_and_notify(
         self, config: RunnableConfig, streaming: bool, stop: Stop | None
@@ -291,6 +292,7 @@ class Engine:
             tool_execution_requests=self._executions,
             data=ending.data,
             sources=self._loop.prompt.sources,
+            recalled=[message.as_hit() for message in self._loop.prompt.recalled],
             turn_id=stored.id if stored else None,
             pending=calls,
             handed_to=self._agents[-1].name if len(self._agents) > 1 else None,
