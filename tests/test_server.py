@@ -177,6 +177,34 @@ def test_open_webui_edits_in_place(serve):
         assert chats(agent) == [transcript[::2]]
 
 
+@pytest.mark.parametrize("other_question", ["a", "b"])
+def test_open_webui_goes_back_to_another_version_of_the_first_turn(serve, other_question):
+    model = ScriptedChatModel(["A", "B", "C", "D"])
+    agent = helper(model)
+    client = serve(agent)
+    for transcript in ["a"], [other_question], ["a", "A", "c"], ["a", "A", "d"]:
+        ask(client, *transcript, stream=True, extra_headers=OPEN_WEBUI)
+        assert [m.text for m in model.prompts[-1]] == transcript
+        assert chats(agent) == [transcript[::2]]
+
+
+@pytest.mark.parametrize(
+    ("transcript", "kept"),
+    [
+        (["a", "OK", "new"], ["a", "new"]),
+        (["a", "OK", "b", "OK", "new"], ["a", "b", "new"]),
+        (["c", "C", "new"], ["a", "b", "c", "new"]),
+    ],
+)
+def test_an_open_webui_edit_keeps_the_turns_before_it(serve, transcript, kept):
+    agent = helper(ScriptedChatModel(["OK", "OK", "C", "D", "E"]))
+    client, chat = serve(agent), []
+    for question in "abcd":
+        chat += [question, ask(client, *chat, question, stream=True, extra_headers=OPEN_WEBUI)]
+    ask(client, *transcript, stream=True, extra_headers=OPEN_WEBUI)
+    assert chats(agent) == [kept]
+
+
 def test_background_requests_have_guardrails_but_no_memory_or_tools(serve):
     def refund() -> str:
         """Refund."""

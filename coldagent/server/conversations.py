@@ -37,10 +37,8 @@ async def place(served: ServedAgent, request: CompletionRequest, user: UserId) -
         return Placement(name)
     said = [each for each in request.messages if each["role"] not in ("system", "developer")]
     if name is not None:
-        if request.is_whole_chat and len(said) == 1 and served.can_replace and not request.answers:
-            # The first message was edited or regenerated, which an agent cannot tell by itself.
-            turns = await served.agent.memory.aturns(user, name)
-            return Placement(name, turns[0].id if turns else None)
+        if request.is_whole_chat and served.can_replace and not request.answers:
+            return Placement(name, await _first_abandoned(served, said, user, name))
         return Placement(name)
     if request.answers:
         async for name, last in _latest_turns(served, user):
@@ -48,6 +46,37 @@ async def place(served: ServedAgent, request: CompletionRequest, user: UserId) -
                 return Placement(name)
         return Placement(_new_name())  # where the agent reports that no such call waits
     return await _by_transcript(served, said, user)
+
+
+async def _first_abandoned(
+    served: ServedAgent, said: list[Message], user: UserId, name: str
+) -> str | None:
+    """The id of the stored turn at which a client's whole chat takes another path, if it does.
+
+    An agent sees that by itself only if the chat holds an answer that it generated. The chat has
+    none after a change to its first turn, or a return to another version of that turn.
+    """
+    memory, answers = served.agent.memory, list[str]()
+    for message in said[:-1]:
+        if message["role"] == "user":
+            answers.append("")
+        elif answers and message["role"] == "assistant":
+            answers[-1] += served.redacted(text_in(message))
+    latest = await memory.aturns(user, name, limit=1)
+    if not latest or (answers and _gave(latest[0], answers[-1])):
+        return None
+    turns = await memory.aturns(user, name)
+    unmatched, has_matched = iter(answers), False
+    for turn in turns:
+        if turn.status == "interrupted":  # clients leave out turns that failed
+            continue
+        if not has_matched:  # the chat may start later than the store does
+            unmatched = iter(answers)
+        if any(_gave(turn, answer) for answer in unmatched):
+            has_matched = True
+        elif has_matched:
+            return turn.id
+    return turns[0].id if turns and not has_matched else None
 
 
 async def _by_transcript(served: ServedAgent, said: list[Message], user: UserId) -> Placement:
