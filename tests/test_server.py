@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from coldagent import Agent, Caller, ConfigError
+from coldagent import Agent, Caller, ConfigError, Memory
 from coldagent.server import create_app
 from coldagent.testing import ScriptedChatModel, tool_call
 
@@ -203,6 +203,27 @@ def test_an_open_webui_edit_keeps_the_turns_before_it(serve, transcript, kept):
         chat += [question, ask(client, *chat, question, stream=True, extra_headers=OPEN_WEBUI)]
     ask(client, *transcript, stream=True, extra_headers=OPEN_WEBUI)
     assert chats(agent) == [kept]
+
+
+def test_a_chat_is_continued_without_reading_the_others(serve, monkeypatch):
+    agent = helper()
+    client, other_worker = serve(agent), serve(agent)
+    first = ["a", ask(client, "a")]
+    for question in "bcd":
+        ask(client, question)
+    read, aturns = [], Memory.aturns
+
+    def counted(self, user, name, **options):
+        read.append(name)
+        return aturns(self, user, name, **options)
+
+    monkeypatch.setattr(Memory, "aturns", counted)
+    second = [*first, "e", ask(client, *first, "e")]
+    assert len(read) == 1
+    # The other worker has no hint, and makes the first one's stale.
+    ask(other_worker, *second, "f")
+    ask(client, *second, "g")
+    assert chats(agent) == [["a", "e", "f"], ["a", "e", "g"], ["b"], ["c"], ["d"]]
 
 
 def test_background_requests_have_guardrails_but_no_memory_or_tools(serve):

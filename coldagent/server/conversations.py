@@ -45,7 +45,10 @@ async def place(served: ServedAgent, request: CompletionRequest, user: UserId) -
             if any(call.id in request.answers for call in last.pending):
                 return Placement(name)
         return Placement(_new_name())  # where the agent reports that no such call waits
-    return await _by_transcript(served, said, user)
+    placement = await _by_transcript(served, said, user)
+    if placement.conversation and placement.metadata:
+        served.hints.add(user, placement.metadata[_DIGEST_KEY], placement.conversation)
+    return placement
 
 
 async def _first_abandoned(
@@ -88,8 +91,8 @@ async def _by_transcript(served: ServedAgent, said: list[Message], user: UserId)
         return Placement(_new_name(), metadata=metadata)
     previous, current = questions[-2:]
     answer = "".join(texts[previous + 1 : current])
-    regenerated = []
-    async for name, last in _latest_turns(served, user):
+    regenerated, likely = [], served.hints.get(user, digests[previous])
+    async for name, last in _latest_turns(served, user, likely):
         digest = last.metadata.get(_DIGEST_KEY)
         if digest == digests[previous] and _gave(last, answer):
             return Placement(name, metadata=metadata)
@@ -100,15 +103,21 @@ async def _by_transcript(served: ServedAgent, said: list[Message], user: UserId)
     return regenerated[0] if len(regenerated) == 1 else Placement(_new_name(), metadata=metadata)
 
 
-async def _latest_turns(served: ServedAgent, user: UserId) -> AsyncIterator[tuple[str, Turn]]:
-    """The last turn of each conversation that the server named, newest first."""
+async def _latest_turns(
+    served: ServedAgent, user: UserId, likely: str | None = None
+) -> AsyncIterator[tuple[str, Turn]]:
+    """The last turn of each conversation that the server named: `likely`, then newest first."""
     memory = served.agent.memory
+    if likely:
+        for turn in await memory.aturns(user, likely, limit=1):
+            yield likely, turn
     names = [
         name for name in await memory.aconversations(user) if name and name.startswith(_PREFIX)
     ]
     for name in names[:MAX_CANDIDATES]:
-        for turn in await memory.aturns(user, name, limit=1):
-            yield name, turn
+        if name != likely:
+            for turn in await memory.aturns(user, name, limit=1):
+                yield name, turn
 
 
 def _digests(said: list[Message], texts: list[str]) -> list[str]:

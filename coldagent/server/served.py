@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from coldagent.agent import Agent
+from coldagent.server.hints import Hints
 from coldagent.stores.in_process import InProcessStore
 
 
@@ -17,6 +18,7 @@ class ServedAgent:
         self.remembers_in_process = scope.remembers and isinstance(scope.store, InProcessStore)
         self.can_replace = scope.store.can_trim
         self.redacted = scope.redactor.text
+        self.hints = Hints()
 
     @cached_property
     def for_background(self) -> Agent:
