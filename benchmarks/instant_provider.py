@@ -29,7 +29,7 @@ def _whole(reason, **message):
     return _body("chat.completion", reason, message={"role": "assistant", **message}).encode()
 
 
-def _event(reason=None, **delta):
+def event(reason=None, **delta):
     return f"data: {_body('chat.completion.chunk', reason, delta=delta)}\n\n"
 
 
@@ -37,9 +37,9 @@ TEXT = _whole("stop", content=ANSWER)
 TOOL_CALL = _whole("tool_calls", content=None, tool_calls=[_CALL])
 STREAM = "".join(
     [
-        _event(role="assistant", content=""),
-        *(_event(content=piece) for piece in PIECES),
-        _event("stop"),
+        event(role="assistant", content=""),
+        *(event(content=piece) for piece in PIECES),
+        event("stop"),
         "data: [DONE]\n\n",
     ]
 ).encode()
