@@ -26,6 +26,7 @@ Import everything from `coldagent`, unless a heading names another module.
 SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
     "Memory for LangChain apps": "RunnableWithMemory middleware.MemoryMiddleware",
+    "Serving": "server.create_app",
     "Stored data": "Memory Preferences History Turn TurnCall Conversation SearchHit",
     "Responses": "ChatResponse Usage ToolExecution PendingCall Preview",
     "Streams": "ChatStream AsyncChatStream TextEvent ReasoningEvent ToolCallEvent ToolResultEvent",
@@ -42,7 +43,7 @@ BUILT = (
     "ScriptedChatModel",
 )
 """The classes whose constructor is shown."""
-IMPORTED_BY_MODULE = ("testing.", "middleware.")
+IMPORTED_BY_MODULE = ("testing.", "middleware.", "server.")
 # Members that only coldagent itself, LangChain, pydantic or pytest uses.
 INTERNAL = re.compile(
     r"\w+\.(_.*|config_specs|model_config|model_post_init|settings_customise_sources)"
