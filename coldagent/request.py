@@ -5,10 +5,12 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime, tzinfo
 from enum import Enum
 from types import MappingProxyType
 from typing import Any, ClassVar, Final, Self, TypedDict
 from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from langchain_core.messages import (
     BaseMessage,
@@ -86,6 +88,8 @@ class TurnOptions(TypedDict, total=False):
     """A turn's id. This turn takes the place of that one and all later ones, if it succeeds."""
     context: Mapping[str, Any] | None
     """Values for `caller.context`, never stored, and sent only where a template names them."""
+    timezone: str | tzinfo | None
+    """The user's zone, such as "Europe/Lisbon", for the turn's date and today's. Default UTC."""
 
 
 def id_text(value: object, what: str) -> str:
@@ -124,6 +128,11 @@ class Request:
     """The user's answers to calls that wait for approval. Such a request has no messages."""
     others_work: Sequence[BaseMessage] = field(default=(), repr=False)
     """In a graph: what other nodes have added after the user's message."""
+    timezone: tzinfo = UTC
+
+    @property
+    def today(self) -> date:
+        return datetime.now(self.timezone).date()
 
 
 class _RequestKeys(Keys):
@@ -135,6 +144,7 @@ class _RequestKeys(Keys):
     resume: Any = None
     metadata: Any = None
     replace: Any = None
+    timezone: Any = None
     system_message: Any = None
     reply_schema: Any = None  # pydantic keeps the name `schema` for itself
 
@@ -155,12 +165,14 @@ class _UserMessageKeys(Keys):
 def parse_request(given: RequestLike, options: Mapping[str, Any] = {}) -> Request:
     if unknown := min(options.keys() - TurnOptions.__annotations__.keys(), default=None):
         raise RequestError(
-            f"An agent takes no '{unknown}' argument, only metadata, replace and context. Set "
-            "model keys on its ChatModel, and pass the user as user_id or session_id."
+            f"An agent takes no '{unknown}' argument, only metadata, replace, context and "
+            "timezone. Set model keys on its ChatModel, and pass the user as user_id or "
+            "session_id."
         )
     if not isinstance(given, Mapping):
         return _with_options(_from_messages(given), options) if options else _from_messages(given)
     keys = _RequestKeys.parse(given, path="request", error=RequestError)
+    options = {"timezone": keys.timezone, **options}
     options = {"metadata": keys.metadata, "replace": keys.replace, **options}
     if "resume" in keys.model_fields_set:
         if len(keys.model_fields_set) > 1 or options["metadata"] or options["replace"]:
@@ -184,7 +196,17 @@ def _with_options(request: Request, options: Mapping[str, Any]) -> Request:
         metadata=None if metadata is None else checked_metadata(metadata),
         replace=None if turn_id is None else id_text(turn_id, "turn id"),
         context=context,
+        timezone=_zone(options.get("timezone")),
     )
+
+
+def _zone(given: Any) -> tzinfo:
+    if isinstance(given, tzinfo | None):
+        return given or UTC
+    try:
+        return ZoneInfo(given)
+    except (OSError, TypeError, ValueError, ZoneInfoNotFoundError):
+        raise RequestError('timezone must be a tzinfo or a name like "Europe/Lisbon".') from None
 
 
 def _answers(given: object) -> dict[str, bool | str]:

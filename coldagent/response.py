@@ -90,7 +90,7 @@ class Turn:
     status: Status
     """"complete", "stopped" or "interrupted"."""
     created_at: datetime | None
-    """When it was asked, in UTC."""
+    """When it was asked, in the zone that was given for it, or else in UTC."""
     metadata: dict[str, Any] = field(repr=False)
     usage: Usage
     calls: list[TurnCall] = field(repr=False)

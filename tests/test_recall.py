@@ -135,7 +135,7 @@ def test_a_new_conversation_knows_what_earlier_ones_said_and_when():
     (message,) = agent.preview("Where do I live?", "ada", conversation="new").messages
     assert message.type == "human"
     assert message.text == (
-        "<earlier_in_conversation>\n"
+        f"Today is {datetime.now(UTC).date()}.\n<earlier_in_conversation>\n"
         "[2024-03-02]\n@Ada  the first: I live in Lima\nAssistant: Noted\n"
         "[2024-03-09]\n@Ada  the first: I live in Oslo\nAssistant: Noted\n"
         "</earlier_in_conversation>\n\nWhere do I live?"

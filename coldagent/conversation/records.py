@@ -1,7 +1,7 @@
 """Encodes turns as a store's records, and decodes them again."""
 
 import hashlib
-from datetime import UTC, datetime
+from datetime import datetime, timedelta, timezone
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +20,7 @@ def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> li
     """A record for each message, without the first `skip` of them."""
     bodies = [_body(message) for message in turn.messages[skip:]]
     usage = turn.usage
+    offset = turn.created_at.utcoffset() if turn.created_at else None
     ids = [turn.id, *(new_id() for _ in turn.messages[2:]), turn.version or new_id()][skip:]
     if not skip:
         bodies[0] |= _non_empty(
@@ -33,6 +34,7 @@ def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> li
     # These fields go on the last record, so that steps which continue the turn replace them.
     bodies[-1] |= _non_empty(
         at=turn.created_at.timestamp() if turn.created_at else None,
+        offset=offset.total_seconds() if offset else None,
         usage=(usage.input_tokens, usage.cached_tokens, usage.output_tokens)
         if usage.total_tokens
         else None,
@@ -83,11 +85,13 @@ def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Store
     try:
         messages = messages_from_dict(bodies)
         at = next((body["at"] for body in bodies if "at" in body), None)
+        offset = next((body["offset"] for body in bodies if "offset" in body), 0)
+        zone = timezone(timedelta(seconds=offset))
         return StoredTurn(
             id=id_of(records[0], start),
             messages=messages if "v" in first else [sendable(message) for message in messages],
             status=last.get("status", "complete"),
-            created_at=None if at is None else datetime.fromtimestamp(at, UTC),
+            created_at=None if at is None else datetime.fromtimestamp(at, zone),
             metadata=first.get("metadata", {}),
             usage=Usage(*last.get("usage", ())),
             member=first.get("by", ""),

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
@@ -51,6 +51,8 @@ class History(BaseChatMessageHistory):
         self, messages: Sequence[BaseMessage], position: int, at: datetime | None = None
     ) -> list[StoredTurn]:
         turns, at = [], at or datetime.now(UTC)
+        # A store keeps the offset from UTC, which is enough to give the turn its own date.
+        at = at.replace(tzinfo=timezone(at.utcoffset() or timedelta()))
         for group in split_turns(messages):
             turns.append(
                 StoredTurn(new_turn_id(position), group, created_at=at, member=self.member)
@@ -115,8 +117,6 @@ class History(BaseChatMessageHistory):
         if not (at is None or (isinstance(at, datetime) and 1970 < at.year < 9999)):
             raise RequestError("at must be a datetime after 1970.")
         is_dated = at is not None
-        if at is not None:
-            at = at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC)
         messages = as_messages(given)
         if left_out := sum(message.type == "system" for message in messages):
             logger.warning(

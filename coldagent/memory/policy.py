@@ -58,7 +58,7 @@ class MemoryPolicy:
                 return parts, prompt
         question = text_of(parts.question[-1])
         room = budget.max_tokens or budget.recall_tokens
-        found = yield from recall_search.recall(log, past, question, room)
+        found = yield from recall_search.recall(log, past, question, room, parts.today)
         parts = parts._replace(found=found, conversation=unescape(log.address.conversation))
         return parts, budget.prompt(parts)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, SystemMessage, trim_messages
@@ -61,6 +62,8 @@ class PromptParts(NamedTuple):
     """Earlier messages that bear on the question, best first."""
     conversation: str | None = None
     steps: Sequence[BaseMessage] = ()
+    today: date | None = None
+    """The user's date, if their zone is known."""
 
     def without_media(self) -> PromptParts:
         """The same parts, with no picture or file but the question's own."""
@@ -358,14 +361,17 @@ class Budget:
         if self.max_tokens and not window.start:  # recall may use what a short history leaves
             tokens = max(tokens, room - window.size)
         found = filter(window.lacking(turns, parts.conversation), parts.found)
-        chosen, recalled = packed(found, text_of(parts.question[-1]), tokens - 1, self.counter)
+        today = parts.today or datetime.now(UTC).date()
+        chosen, recalled = packed(
+            found, text_of(parts.question[-1]), tokens - 1, self.counter, today
+        )
         if self.evict_to or not self.max_tokens or not window.start:
             return chosen, recalled
         # The window grows into what recall left unused, and may now hold some of the quotes.
         window = self._window(turns, room - measure.of_text(recalled), next_room)
         lacks = window.lacking(turns, parts.conversation)
         chosen = [(found, quote) for found, quote in chosen if lacks(found)]
-        return chosen, framing.framed_recall(chosen)
+        return chosen, framing.framed_recall(chosen, today)
 
     def _room_for_recall(self, parts: PromptParts, room: int) -> int:
         """What is left of `room` after the latest turn, which matters more than recall."""

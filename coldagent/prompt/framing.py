@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import date, datetime
 
 from langchain_core.messages import BaseMessage
 
@@ -93,15 +93,15 @@ def framed_passages(texts: Iterable[str]) -> str:
     return well_formed(f"These passages may help you answer.\n{passages}\n") if passages else ""
 
 
-def framed_recall(quotes: Iterable[tuple[StoredMessage, str]]) -> str:
-    """The quotes in the order in which they were said, under their dates."""
+def framed_recall(quotes: Iterable[tuple[StoredMessage, str]], today: date) -> str:
+    """Today's date, and the quotes in the order in which they were said, under their dates."""
     parts, heading = [], ""
     for message, quote in sorted(quotes, key=lambda each: each[0].order):
         if message.heading != heading:
             heading = message.heading
             parts.append(heading)
         parts.append(quote)
-    return framed_history("".join(parts))
+    return f"Today is {today}.\n{framed_history(''.join(parts))}" if parts else ""
 
 
 def framed_work(messages: Sequence[BaseMessage]) -> str:

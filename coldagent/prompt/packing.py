@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import date
 
 from coldagent.messages.content import CUT_MARK
 from coldagent.prompt import framing
@@ -9,13 +10,13 @@ from coldagent.prompt.framing import StoredMessage
 from coldagent.prompt.tokens import TokenCounter
 from coldagent.text.words import folded, query_in, terms_of, words_in
 
-_FRAME_TOKENS, _HEADING_TOKENS = 15, 8
+_FRAME_TOKENS, _HEADING_TOKENS = 25, 8
 _CHARACTERS_PER_TOKEN_AT_MOST = 8
 PASSAGE_TOKENS = 400
 
 
 def packed(
-    found: Iterable[StoredMessage], question: str, tokens: int, counter: TokenCounter
+    found: Iterable[StoredMessage], question: str, tokens: int, counter: TokenCounter, today: date
 ) -> tuple[list[tuple[StoredMessage, str]], str]:
     """The first messages that fit in `tokens`, each with its quote, and their framed text."""
     chosen: list[tuple[StoredMessage, str]] = []
@@ -39,7 +40,7 @@ def packed(
             left -= cost
     # The costs above are estimates, so count the real text and drop quotes until it fits.
     while True:
-        text = framing.framed_recall(chosen)
+        text = framing.framed_recall(chosen, today)
         excess = counter.text(text) - max(0, tokens)
         if excess <= 0:
             return chosen, text

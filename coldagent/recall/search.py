@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from functools import partial
 from itertools import count
 
@@ -40,9 +41,11 @@ class RecallSearch:
         attributes = (str(getattr(self._model, name, "")) for name in _MODEL_ATTRIBUTES)
         self._model_identity = type(self._model), *attributes
 
-    def recall(self, log: Log, past: Snapshot, text: str, room: int) -> Flow[list[StoredMessage]]:
+    def recall(
+        self, log: Log, past: Snapshot, text: str, room: int, today: date | None
+    ) -> Flow[list[StoredMessage]]:
         """The messages that are most worth `room` tokens of the prompt, best first."""
-        if (question := Question.of(text)).is_small_talk:
+        if (question := Question.of(text, today)).is_small_talk:
             return []
         order = partial(ranking.by_worth, room=room)
         return (

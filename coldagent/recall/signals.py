@@ -1,6 +1,7 @@
 """The evidence that a message is relevant to a question, as numbers for the ranker to weigh."""
 
 from collections.abc import Iterable
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +28,17 @@ class Question(NamedTuple):
     plain: str
     """The query without case or accents."""
     terms: list[str]
+    today: date
 
     @classmethod
-    def of(cls, text: str) -> "Question":
+    def of(cls, text: str, today: date | None = None) -> "Question":
         query = query_in(text)
-        return cls(query, folded(query), list(dict.fromkeys(terms_of(words_in(query)))))
+        return cls(
+            query,
+            folded(query),
+            list(dict.fromkeys(terms_of(words_in(query)))),
+            today or datetime.now(UTC).date(),
+        )
 
     @property
     def is_first_person(self) -> bool:

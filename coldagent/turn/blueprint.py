@@ -133,7 +133,7 @@ class AgentBlueprint:
         """Collect the parts of the prompt that do not come from memory."""
         persona = self.persona if request.persona is None else request.persona
         if isinstance(persona, Template):
-            persona = persona.filled(caller)
+            persona = persona.filled(caller, request.today)
         tool_schemas = yield from self.open_tools()
         reply_schema = schema.json_schema if schema else None
         retriever, query = self._retriever, text_of(state.question[-1])
@@ -144,6 +144,7 @@ class AgentBlueprint:
             instruction=(schema.instruction if schema else "") + framed_work(request.others_work),
             passages=(yield from retriever.passages(query, caller, config)) if retriever else (),
             steps=state.steps,
+            today=request.today,
         )
 
     def description(self) -> dict[str, object]:

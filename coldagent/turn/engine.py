@@ -5,6 +5,7 @@ from asyncio import CancelledError
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from datetime import UTC
 from functools import partial, reduce
 
 from langchain_core.messages import AIMessage
@@ -198,6 +199,8 @@ class Engine:
     def _find_start(self, config: RunnableConfig, writes: bool) -> Flow[TurnStart]:
         blueprint, history, request = self._blueprint, self._history, self._request
         delegation = self._parent.delegation if self._parent else None
+        if self._parent and request.timezone is UTC:
+            request = replace(request, timezone=self._parent.timezone)
         context = request.context
         if context is None:
             context = config.get("configurable", {}).get("context")
@@ -251,6 +254,7 @@ class Engine:
             redactor=self._redactor,
             replies=self._replies,
             was_erased=self._was_erased,
+            timezone=self._start.request.timezone,
         )
         return ToolRounds(
             toolbox=toolbox,

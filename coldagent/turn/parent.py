@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import tzinfo
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage
@@ -34,6 +35,7 @@ class ParentTurn(NamedTuple):
     replies: list[AIMessage]
     """Delegates add their replies here, so that their tokens count towards this turn."""
     was_erased: Callable[[], Flow[bool]]
+    timezone: tzinfo
     delegation: Delegation | None = None
 
     def added_to(self, config: RunnableConfig, caller: Caller) -> RunnableConfig:

@@ -68,7 +68,9 @@ def for_question(
         request = given if replaces == given.replace else replace(given, replace=replaces)
         past, replaced = _split(history, snapshot, request.replace)
         position = snapshot.cursor.end + sum(len(each.messages) for each in earlier)
-        (turn,) = history.turns_from(request.messages[-1:], position)
+        (turn,) = history.turns_from(
+            request.messages[-1:], position, datetime.now(request.timezone)
+        )
         turn.thread = thread
         own = history.own_turns(snapshot)
         paused = _paused(own, task, delegated_steps)
@@ -127,7 +129,10 @@ def for_answers(history: History, request: Request) -> Flow[TurnStart]:
     """Continue the turn whose waiting calls the request approves or declines."""
     answers = request.answers or {}
     snapshot = yield from history.load()
-    saved = dict(approval.turn_waiting_for(answers, history.own_turns(snapshot)).request or {})
+    waiting = approval.turn_waiting_for(answers, history.own_turns(snapshot))
+    saved = dict(waiting.request or {})
+    if waiting.created_at:
+        saved["timezone"] = waiting.created_at.tzinfo
     inherited = saved.pop("inherited", 0)
     is_regenerated = saved.pop("regenerates", False)
     saved.pop("task", None)

@@ -1,7 +1,7 @@
 """`system_template`: a persona with the date, the user and the request's context filled in."""
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import date
 from typing import Any
 
 from langchain_core.utils import mustache
@@ -32,9 +32,8 @@ class Template:
     def __len__(self) -> int:
         return len(self._text)
 
-    def filled(self, caller: Caller) -> str:
+    def filled(self, caller: Caller, today: date) -> str:
         # LangChain's renderer would escape values as HTML, and leave a missing one blank.
-        today = datetime.now(UTC).date()
         values = {"date": today, "user_id": caller.user_id, "context": caller.context}
         pieces = [
             text if kind == "literal" else _value(text, values)

@@ -76,6 +76,7 @@ class WrappedTurn:
             )
         parts = PromptParts(
             question=start.state.question,
+            today=start.request.today,
             persona=start.request.instructions if is_whole else "",
             steps=start.state.steps if is_whole or self._gives_results else (),
         )
