@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from coldagent.response import (
         ChatResponse,
         Conversation,
+        Fact,
         PendingCall,
         Preview,
         SearchHit,
@@ -46,6 +47,7 @@ else:
         "ChatResponse": "response",
         "ChatStream": "streams",
         "Conversation": "response",
+        "Fact": "response",
         "History": "memory.history",
         "MCPClient": "tools.mcp.client",
         "Memory": "memory.api",
@@ -86,6 +88,7 @@ __all__ = [
     "ConfigError",
     "Conversation",
     "EmptyReplyError",
+    "Fact",
     "GuardrailError",
     "History",
     "MCPClient",

@@ -90,6 +90,8 @@ class TurnOptions(TypedDict, total=False):
     """Values for `caller.context`, never stored, and sent only where a template names them."""
     timezone: str | tzinfo | None
     """The user's zone, such as "Europe/Lisbon", for the turn's date and today's. Default UTC."""
+    private: bool
+    """The turn is never recalled or searched from another conversation, nor learned from."""
 
 
 def id_text(value: object, what: str) -> str:
@@ -126,6 +128,7 @@ class Request:
     context: Mapping[str, Any] | None = field(default=None, repr=False)
     answers: Mapping[str, bool | str] | None = field(default=None, repr=False)
     """The user's answers to calls that wait for approval. Such a request has no messages."""
+    is_private: bool = False
     others_work: Sequence[BaseMessage] = field(default=(), repr=False)
     """In a graph: what other nodes have added after the user's message."""
     timezone: tzinfo = UTC
@@ -197,6 +200,7 @@ def _with_options(request: Request, options: Mapping[str, Any]) -> Request:
         replace=None if turn_id is None else id_text(turn_id, "turn id"),
         context=context,
         timezone=_zone(options.get("timezone")),
+        is_private=bool(options.get("private")),
     )
 
 

@@ -113,6 +113,18 @@ class Conversation:
 
 
 @dataclass(frozen=True)
+class Fact:
+    """Something that a user has said about themselves, which is in each of their prompts."""
+
+    topic: str
+    text: str = field(repr=False)
+    conversation: str | None
+    turn_id: str | None
+    """The turn in which they said it. None if the app set it."""
+    created_at: datetime
+
+
+@dataclass(frozen=True)
 class SearchHit:
     """A stored message that a search found, and where it is."""
 

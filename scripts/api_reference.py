@@ -27,7 +27,7 @@ SECTIONS = {
     "Agents and models": "Agent ChatModel Settings MCPClient request.TurnOptions Caller",
     "Memory for LangChain apps": "RunnableWithMemory middleware.MemoryMiddleware",
     "Serving": "server.create_app",
-    "Stored data": "Memory Preferences History Turn TurnCall Conversation SearchHit",
+    "Stored data": "Memory Preferences History Turn TurnCall Conversation Fact SearchHit",
     "Responses": "ChatResponse Usage ToolExecution PendingCall Preview",
     "Streams": "ChatStream AsyncChatStream TextEvent ReasoningEvent ToolCallEvent ToolResultEvent",
     "Errors": "ColdAgentError ConfigError RequestError MessageTooLargeError EmptyReplyError "

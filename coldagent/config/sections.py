@@ -117,6 +117,7 @@ class RecallKeys(Keys):
 
     scope: Annotated[str, one_of("conversation", "user")] = "conversation"
     semantic: bool = False
+    tool: bool = False
     embeddings: Any = None
     share: float = Field(default=0.75, gt=0, le=0.9)
 
@@ -146,6 +147,7 @@ class MemoryKeys(Keys):
     keep_messages: Annotated[int, Field(ge=2, le=1_000_000), _unlimited_if("all")] | None = None
     summarize: Switch[SummaryKeys] = None
     recall: Switch[RecallKeys] = None
+    learn: bool = False
 
     @property
     def by_tokens(self) -> bool:

@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -15,16 +16,19 @@ from coldagent.conversation.retention import Retention
 from coldagent.conversation.turn import StoredTurn, extended, position_in
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, threaded
+from coldagent.response import Fact
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import (
     EVERYTHING,
     RETRY_SECONDS,
+    SHARED,
     Address,
     Cursor,
     Page,
     Store,
     Write,
     opens_turn,
+    unescape,
 )
 
 CACHE_BYTES = 200_000_000
@@ -213,7 +217,15 @@ class Log:
                 before, attempts = page.start, self.attempts()
 
     def clear(self) -> Flow[None]:
+        members, name = {self.address.member}, unescape(self.address.conversation)
+        if self.address.user == SHARED:
+            with suppress(StoreError):  # a damaged conversation can still be cleared
+                members.update(turn.member for turn in (yield from self.whole()).turns)
         yield from self.store.clear(self.address)
+        for member in members if self.store.can_trim else ():
+            yield from self.remove_facts(
+                lambda f: bool(f.turn_id) and f.conversation == name, member
+            )
         _cache.drop(*self.cache_key)
         indexes.drop(self.cache_key[0])
         paused.drop_conversation(self.address)
@@ -229,12 +241,27 @@ class Log:
     def profile(self) -> Flow[UserProfile]:
         return self._profile((yield from self.store.read(self.address, 0)))
 
+    def remove_facts(
+        self, is_gone: Callable[[Fact], bool], member: str | None = None
+    ) -> Flow[None]:
+        """Remove some of the caller's facts, or of another member's in a shared conversation."""
+        log = self
+        if member is not None:
+            log = Log(self.store, self._codec, self.address._replace(member=member))
+        if any(map(is_gone, (yield from log.profile()).facts)):
+            yield from log.change_profile(lambda profile: profile.without_facts(is_gone))
+
+    def remove_facts_of(self, turns: Sequence[StoredTurn]) -> Flow[None]:
+        ids = {turn.id for turn in turns}
+        for member in {turn.member for turn in turns}:
+            yield from self.remove_facts(lambda fact: fact.turn_id in ids, member)
+
     def change_profile(self, change: Callable[[UserProfile], UserProfile]) -> Flow[None]:
         for _ in self.attempts():  # a failed swap means that another writer's succeeded
             page = yield from self.store.read(self.address, 0)
             profile = change(self._profile(page))
             record = (
-                self._document(profile._asdict(), self.address.profile) if any(profile) else b""
+                self._document(profile.to_json(), self.address.profile) if any(profile) else b""
             )
             if (yield from self.store.swap_profile(self.address, page.profile, record)):
                 return
@@ -290,9 +317,10 @@ class Log:
         if not page.profile:
             return UserProfile()
         fields = self._codec.decode(page.profile, self.address.profile)
-        if not fields.keys() >= set(UserProfile._fields):
-            raise unreadable()
-        return UserProfile(fields["persona"], fields["preferences"])
+        try:
+            return UserProfile.from_json(fields)
+        except (KeyError, TypeError, ValueError):
+            raise unreadable() from None
 
 
 def _ids_in(page: Page) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """The parts of `agent.memory` for operators: listing users, loading data and changing keys."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from coldagent.conversation.profile import UserProfile
 from coldagent.errors import ConfigError, RequestError
 from coldagent.flow import Emitting, Flow, async_form, sync_form
 from coldagent.memory.exports import Export, ExportedConversation
+from coldagent.memory.facts import checked_text, checked_topic, with_facts
 from coldagent.memory.moving_in import Owner, move_history, move_lists
 from coldagent.memory.preferences import checked_preferences
 from coldagent.memory.scope import MemoryScope
@@ -82,12 +84,22 @@ class Administration:
         persona = scope.redactor.text(persona_text(export.system_message or "")) or None
         preferences = scope.redactor.value(checked_preferences(export.preferences))
 
+        facts = [
+            replace(f, topic=checked_topic(f.topic), text=scope.redactor.text(checked_text(f.text)))
+            for f in export.facts
+        ]
+
         def filled(now: UserProfile) -> UserProfile:
             if exact:
-                return UserProfile(persona, preferences)
-            return UserProfile(now.persona or persona, {**preferences, **now.preferences})
+                return UserProfile(persona, preferences, tuple(facts))
+            times = {fact.topic: fact.created_at.timestamp() for fact in now.facts}
+            newer = [f for f in facts if f.created_at.timestamp() > times.get(f.topic, 0)]
+            merged = UserProfile(
+                now.persona or persona, {**preferences, **now.preferences}, now.facts
+            )
+            return with_facts(merged, newer)
 
-        if persona or preferences or exact:
+        if persona or preferences or facts or exact:
             writes.append(scope.history(user).log.change_profile(filled))
         for name, theirs in export.delegates.items():
             writes += self._delegates[name]._restorations(theirs, exact)

@@ -7,14 +7,15 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.header import ConversationHeader
+from coldagent.conversation.profile import fact_to_json
 from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
-from coldagent.memory import transcript
+from coldagent.memory import facts, transcript
 from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
-from coldagent.request import OMITTED, Id, UserId
-from coldagent.response import Conversation, PendingCall, SearchHit, Turn
+from coldagent.request import OMITTED, Id, UserId, id_text
+from coldagent.response import Conversation, Fact, PendingCall, SearchHit, Turn
 from coldagent.stores.codec import FORMAT
 from coldagent.stores.contract import EVERYTHING, unescape
 
@@ -39,6 +40,22 @@ class Memory(Administration):
         turn = yield from history.policy.undo(history.log)
         return turn.messages if turn else []
 
+    def _delete(
+        self, turn_id: str, user_id: UserId = OMITTED, conversation: Id | None = None
+    ) -> Flow[None]:
+        """Erase one turn, with its facts and any summary or default title that was made from it."""
+        history = self.history(user_id, conversation)
+        if not (yield from history.policy.delete(history.log, id_text(turn_id, "turn id"))):
+            raise transcript.unknown_turn()
+
+    def _facts(self, user_id: UserId = OMITTED) -> Flow[list[Fact]]:
+        """What is known about the user, oldest first."""
+        return list((yield from self._scope.history(user_id).log.profile()).facts)
+
+    def _set_fact(self, topic: str, text: str | None, user_id: UserId = OMITTED) -> Flow[None]:
+        """Set the user's fact on a topic, or remove it with None."""
+        return facts.set_fact(self._user(user_id), topic, text)
+
     def _clear(self, user_id: UserId = OMITTED, conversation: Id | None = None) -> Flow[None]:
         """Remove one conversation and its summary, here and in delegates. Preferences stay."""
         return self._clear_for(user_id, conversation, everyone=self._scope.keys.per_user is False)
@@ -48,7 +65,7 @@ class Memory(Administration):
         history = self._scope.history(user_id, conversation)
         log = history.log
         if log.address.member and not everyone:
-            own = history.policy.remove_member(log)
+            own = _remove_member_and_facts(history)
         else:
             own = log.clear()
         return self._erase(
@@ -147,13 +164,15 @@ class Memory(Administration):
                     }
                 )
         profile = yield from user.log.profile()
-        exported = {
+        exported: dict[str, Any] = {
             "format": FORMAT,
             "user_id": user.caller.user_id,
             "system_message": profile.persona,
             "preferences": dict(profile.preferences),
             "conversations": conversations,
         }
+        if profile.facts:
+            exported["facts"] = [fact_to_json(fact) for fact in profile.facts]
         delegates = {}
         for name, delegate in self._delegates_of(user_id).items():
             delegates[name] = yield from delegate._export(user_id)
@@ -197,11 +216,20 @@ class Memory(Administration):
     set_title, aset_title = sync_form(_set_title), async_form(_set_title)
     search, asearch = sync_form(_search), async_form(_search)
     pending, apending = sync_form(_pending), async_form(_pending)
+    delete, adelete = sync_form(_delete), async_form(_delete)
+    facts, afacts = sync_form(_facts), async_form(_facts)
+    set_fact, aset_fact = sync_form(_set_fact), async_form(_set_fact)
     undo, aundo = sync_form(_undo), async_form(_undo)
     clear, aclear = sync_form(_clear), async_form(_clear)
     conversations, aconversations = sync_form(_conversations), async_form(_conversations)
     export, aexport = sync_form(_export), async_form(_export)
     forget, aforget = sync_form(_forget), async_form(_forget)
+
+
+def _remove_member_and_facts(history: History) -> Flow[None]:
+    name = history.caller.conversation
+    yield from history.policy.remove_member(history.log)
+    yield from history.log.remove_facts(lambda f: bool(f.turn_id) and f.conversation == name)
 
 
 def _count(limit: int | None) -> int:

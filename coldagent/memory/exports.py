@@ -33,7 +33,7 @@ from coldagent.memory.history import History
 from coldagent.memory.merging import Copy, is_further_on, merged_summaries, merged_turns
 from coldagent.messages.content import sendable
 from coldagent.request import check_size
-from coldagent.response import Status, Usage
+from coldagent.response import Fact, Status, Usage
 from coldagent.stores.codec import new_id
 from coldagent.stores.contract import EVERYTHING, Write, mark_of
 from coldagent.text.fingerprints import fingerprint
@@ -279,6 +279,7 @@ class Export(_Form):
     user_id: Id | None
     system_message: str | None
     preferences: dict[str, Any]
+    facts: list[Fact] = []
     conversations: list[ExportedConversation]
     delegates: dict[str, "Export"] = {}
 

@@ -12,7 +12,7 @@ from coldagent.conversation.header import Summary
 from coldagent.conversation.holds import live
 from coldagent.conversation.log import Log, Snapshot
 from coldagent.conversation.pending_write import PendingWrite
-from coldagent.conversation.turn import StoredTurn, extended, index_of
+from coldagent.conversation.turn import StoredTurn, extended, index_of, position_in
 from coldagent.conversation.writing import change
 from coldagent.flow import Flow
 from coldagent.memory.summary import Summarizer
@@ -50,6 +50,7 @@ class MemoryPolicy:
         parts = parts._replace(
             turns=parts.turns if has_turns else past.turns,
             personal=past.profile.system_text,
+            facts=past.profile.facts,
             summary=summary.text if summary else "",
         )
         if not (recall_search and (recall_search.spans_conversations or past.start > past.first)):
@@ -159,7 +160,12 @@ class MemoryPolicy:
 
         is_last = not oldest or index_of(oldest.id, basis.turns) == len(basis.turns) - 1
         now = basis if is_last else (yield from reread())
-        return stored if (yield from change(log, now, plan, reread)) else None
+        if not (yield from change(log, now, plan, reread)):
+            return None
+        if pending_write.replaces and basis.profile.facts:
+            moved = {turn.id for turn in pending_write.turns}
+            yield from log.remove_facts_of([t for t in pending_write.replaces if t.id not in moved])
+        return stored
 
     def undo(self, log: Log) -> Flow[StoredTurn | None]:
         def read() -> Flow[Snapshot]:
@@ -175,7 +181,37 @@ class MemoryPolicy:
 
         if (snapshot := (yield from read())).turns:
             yield from change(log, snapshot, plan, reread)
+            yield from log.remove_facts_of(snapshot.turns[-1:])
         return snapshot.turns[-1] if snapshot.turns else None
+
+    def delete(self, log: Log, turn_id: str) -> Flow[bool]:
+        """Remove a turn, and every summary that may cover it. False if it is unknown here."""
+        position = yield from log.find(turn_id)
+
+        def read() -> Flow[Snapshot]:
+            if position is None:
+                return log.head()
+            return log.fresh(_SPARE_RECORDS, lambda now: index_of(turn_id, now.turns) > 0)
+
+        def plan(now: Snapshot) -> Write | None:
+            at = index_of(turn_id, now.turns)
+            if at >= 0 and log.address.member in ("", now.turns[at].member):
+                # Summaries from version 0.1.0 have no position, only the id of their last turn.
+                covered = {turn.id for turn in now.turns[at:]}
+                kept = tuple(s for s in now.header.summaries if s.end or s.through not in covered)
+                now = now._replace(header=now.header._replace(summaries=kept))
+                return self._planner.removing(log, now, [now.turns[at]])
+            if was_trimmed and now.header.summaries:
+                header = now.header._replace(summaries=(), fell_back=True)
+                return Write(now.cursor, [], log.encoded_header(header), erases=True)
+            return None
+
+        snapshot = yield from read()
+        written_at = position_in(turn_id)
+        was_trimmed = position is None and written_at is not None and written_at < snapshot.first
+        has_facts = any(fact.turn_id == turn_id for fact in snapshot.profile.facts)
+        yield from log.remove_facts(lambda fact: fact.turn_id == turn_id)
+        return (yield from change(log, snapshot, plan, read)) or was_trimmed or has_facts
 
     def remove_member(self, log: Log) -> Flow[None]:
         """Remove one user's part of a shared conversation."""

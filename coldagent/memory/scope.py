@@ -11,7 +11,7 @@ from coldagent.config import dotted
 from coldagent.config.context import Context
 from coldagent.config.sections import MemoryKeys, RecallKeys
 from coldagent.conversation.log import Log
-from coldagent.errors import RequestError
+from coldagent.errors import ConfigError, RequestError
 from coldagent.memory.history import History
 from coldagent.memory.policy import MemoryPolicy
 from coldagent.memory.summary import Summarizer
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from coldagent.recall.search import RecallSearch
 
 _UNLIMITED = {"ttl": "never", "keep_messages": "all"}
-_SWITCHES = ("summarize", "recall", "redact", "encryption_key")
+_SWITCHES = ("summarize", "recall", "learn", "redact", "encryption_key")
 
 
 class MemoryScope:
@@ -51,6 +51,8 @@ class MemoryScope:
         self.redactor = Redactor.of(keys.redact)
         self._policy = self.policy_for(model_name, summary_model)
         self.store = open_store(keys, context, holder=self)
+        if keys.learn and not self.store.can_trim:
+            raise ConfigError("chat_memory.learn: a custom store cannot keep facts.")
         self._history_class: type[History] = History
         if self.store.is_redis:
             from coldagent.memory.redis_history import RedisHistory

@@ -1,5 +1,6 @@
 """A conversation as an app shows it: pages of turns, their metadata, and a title."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -47,21 +48,39 @@ def page_of(log: Log, before: str | None, limit: int) -> Flow[list[Turn]]:
 
 
 def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
-    log, changes = history.log, history.redactor.value(checked_metadata(mapping))
+    changes = history.redactor.value(checked_metadata(mapping))
+
+    def annotated(turn: StoredTurn) -> StoredTurn:
+        merged: dict[str, Any] = {**turn.metadata, **changes}
+        metadata = checked_metadata({k: v for k, v in merged.items() if v is not None})
+        return replace(turn, metadata=metadata)
+
+    return _edit_first_record(history.log, turn_id, annotated, affects_prompts=False)
+
+
+def make_private(log: Log, turn_id: str) -> Flow[None]:
+    def private(turn: StoredTurn) -> StoredTurn:
+        return replace(turn, is_private=True)
+
+    return _edit_first_record(log, turn_id, private, affects_prompts=True)
+
+
+def _edit_first_record(
+    log: Log, turn_id: str, edit: Callable[[StoredTurn], StoredTurn], affects_prompts: bool
+) -> Flow[None]:
+    """An edit that affects prompts raises the revision, so that every process reads it."""
     for _ in log.attempts():
         # The header is read first. Any later edit changes it, so the store rejects this write.
         now, start = (yield from log.head()), (yield from _found(log, turn_id))
         turns = (yield from log.fresh(1, lambda snapshot: True, start + 1)).turns
         if turns and turns[0].id == turn_id:
-            merged: dict[str, Any] = {**turns[0].metadata, **changes}
-            metadata = checked_metadata({k: v for k, v in merged.items() if v is not None})
-            (record,) = log.encoded([replace(turns[0], metadata=metadata)])
-            header = log.encoded_header(now.header._replace(retention=now.retention))
-            if (
-                yield from log.store.write(
-                    log.address, Write(now.cursor, [], header, edits={start: record}, erases=True)
-                )
-            ):
+            (record,) = log.encoded([edit(turns[0])])
+            revision = now.header.revision + 1 if affects_prompts else now.header.revision
+            header = log.encoded_header(
+                now.header._replace(retention=now.retention, revision=revision)
+            )
+            write = Write(now.cursor, [], header, edits={start: record}, erases=True)
+            if (yield from log.store.write(log.address, write)):
                 return
 
 

@@ -33,6 +33,7 @@ from coldagent.memory.history import History
 from coldagent.memory.policy import MemoryPolicy
 from coldagent.memory.preferences import Preferences
 from coldagent.memory.scope import MemoryScope
+from coldagent.memory.tools import RunningTurn, running_turn, tools_for
 from coldagent.messages.content import calls_of, refusal_in, text_of, without_signed_reasoning
 from coldagent.middleware.prompts import parts_of, with_messages
 from coldagent.middleware.run import Run, RunIds, bare, digest
@@ -105,6 +106,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         if checkpointer is not None:
             self.memory = MemoryWithThreads(self._scope, checkpointer)
         self.preferences = Preferences(self._scope)
+        self.tools = tools_for(memory)
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         return flow.run(self._begin(state, runtime))
@@ -237,12 +239,19 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         run_tool: Flow[Any] = flow.with_variable(
             _calling_tools, names, flow.either(handler, handler, request)
         )
-        if self._is_sub_agent or not self._scope.store.can_trim:
+        if self._is_sub_agent:  # its task is not the user's words, so it has no memory tools
+            return (yield from flow.with_variable(running_turn, None, run_tool))
+        if not self._scope.store.can_trim:
             return (yield from run_tool)
         run = yield from self._run(request.state, request.runtime)
         if not (call := run.call_for(request.tool_call["id"])):
             return (yield from run_tool)
         steps, stand = run.transcript.current.messages, (yield from run.stand())
+        question = run.transcript.current.question
+        running = RunningTurn(
+            run.history, run.history.redactor, stand.snapshot, run.ids["turn"], question
+        )
+        run_tool = flow.with_variable(running_turn, running, run_tool)
         if earlier := run.earlier_outcome(call, stand):
             return replace(earlier, provider_id=call.provider_id).message()
         yield from run.store(steps, call=call.moved_to("started"), stand=stand)

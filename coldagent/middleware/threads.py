@@ -30,16 +30,18 @@ class MemoryWithThreads(Memory):
 
     def _clear_for(self, user_id: UserId, conversation: Id | None, everyone: bool) -> Flow[None]:
         header = (yield from self._scope.history(user_id, conversation).log.head()).header
-        yield from self._delete(thread for _, thread in header.threads)
+        yield from self._delete_threads(thread for _, thread in header.threads)
         yield from super()._clear_for(user_id, conversation, everyone)
 
     def _forget_here(self, user_id: UserId, user: History) -> Flow[None]:
         for name in (yield from self._conversations(user_id)):
             threads = (yield from self._scope.history(user_id, name).log.head()).header.threads
-            yield from self._delete(id_ for member, id_ in threads if user.member in ("", member))
+            yield from self._delete_threads(
+                id_ for member, id_ in threads if user.member in ("", member)
+            )
         yield from super()._forget_here(user_id, user)
 
-    def _delete(self, threads: Iterable[str]) -> Flow[None]:
+    def _delete_threads(self, threads: Iterable[str]) -> Flow[None]:
         saver = self._checkpointer
         try:
             for thread in threads:

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
     from coldagent.config.sections import MemoryKeys
     from coldagent.prompt.tokens import TokenCounter
+    from coldagent.response import Fact
 
 DEFAULT_SUMMARY_TOKENS = 500
 _MARK_TOKENS = 16
@@ -54,6 +55,7 @@ class PromptParts(NamedTuple):
     persona: str = ""
     personal: str = ""
     """The user's own persona and preferences."""
+    facts: Sequence[Fact] = ()
     summary: str = ""
     schemas: Sequence[Any] = ()
     instruction: str = ""
@@ -170,6 +172,9 @@ class Budget:
         question_size = measure.cost(parts.question) + measure.of_text(parts.instruction)
         system, room = self._system(parts, self.limit - question_size)
 
+        facts = self._facts(parts.facts, room // 3) if parts.facts else ""
+        room -= measure.of_text(facts)
+
         summary = framing.framed_summary(parts.summary)
         summary_size = measure.of_text(summary)
         next_room = self._next_room(room, question_size, summary_size)
@@ -193,7 +198,9 @@ class Budget:
         window = self._window(parts.turns, room, next_room)
 
         preface = parts.instruction + passages + recalled
-        messages = system + _with_prefaces([*window.messages, *parts.question], summary, preface)
+        messages = system + _with_prefaces(
+            [*window.messages, *parts.question], facts + summary, preface
+        )
         # A preface is not stored, so the next turn's prompt differs from the question onwards.
         stable = len(messages) - 1 if preface else len(messages) + len(steps)
         oldest = parts.turns[window.start].id if window.start < len(parts.turns) else None
@@ -214,7 +221,7 @@ class Budget:
         steps = [without_signed_reasoning(step) for step in parts.steps]
         turns = parts.turns[refused.window.start :]
         parts = parts._replace(turns=turns, steps=steps, found=())
-        this_turn = parts._replace(turns=(), summary="")
+        this_turn = parts._replace(turns=(), summary="", facts=())
         results = _cuttable(steps)
         blank = this_turn._replace(passages=(), steps=blanked(parts.steps, results))
         floor = self._size(blank) + _MARK_TOKENS * (2 + len(results))
@@ -286,6 +293,12 @@ class Budget:
         text = "\n\n".join(filter(None, (persona, personal)))
         system: list[BaseMessage] = [SystemMessage(text)] if text else []
         return system, self._checked(room - measure.cost(system))
+
+    def _facts(self, facts: Sequence[Fact], room: int) -> str:
+        """The newest facts that fit."""
+        while self.measure.of_text(text := framing.framed_facts(facts)) > room:
+            facts = facts[1:]
+        return text
 
     def _next_room(self, room: int, question_size: int, summary_size: int) -> int:
         """Estimate the next prompt's room for history, given the `room` beside this question."""

@@ -13,11 +13,11 @@ from langchain_core.messages import BaseMessage
 
 from coldagent.conversation.turn import StoredTurn
 from coldagent.messages.content import MEDIA_BLOCKS, blocks_of, text_of, well_formed
-from coldagent.response import SearchHit
+from coldagent.response import Fact, SearchHit
 
 _SPEAKERS = {"human": "User", "ai": "Assistant"}
 _OUR_TAG = re.compile(
-    r"(?i)<(?=\s*+/?\s*+(?:passage|earlier_in_conversation|conversation_summary)\b)"
+    r"(?i)<(?=\s*+/?\s*+(?:passage|earlier_in_conversation|conversation_summary|about_the_user)\b)"
 )
 _SPEAKER_LINE = re.compile(
     r"(?<=[\n-\r\x1c-\x1e\x85\u2028\u2029])"
@@ -86,6 +86,11 @@ def _framed(tag: str, text: str) -> str:
 
 def framed_summary(text: str) -> str:
     return _framed("conversation_summary", f"{text}\n") + "\n" if text else ""
+
+
+def framed_facts(facts: Iterable[Fact]) -> str:
+    lines = "".join(f"{each.topic} [{each.created_at.date()}]: {each.text}\n" for each in facts)
+    return _framed("about_the_user", lines) + "\n" if lines else ""
 
 
 def framed_passages(texts: Iterable[str]) -> str:

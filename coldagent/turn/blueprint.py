@@ -13,6 +13,7 @@ from coldagent.config import dotted
 from coldagent.config.keys import suggest
 from coldagent.errors import ConfigError, RequestError
 from coldagent.flow import Flow
+from coldagent.memory.tools import tools_for
 from coldagent.messages.content import text_of, with_text
 from coldagent.private_names import needed_for
 from coldagent.prompt.budget import PromptParts
@@ -60,7 +61,8 @@ class AgentBlueprint:
         self.approvers = (approve,) if approve else ()
         self._unchecked_names, self.needs_approval = _parse_needs_approval(keys.needs_approval)
         self.toolbox: Toolbox | None = None
-        if keys.tools:
+        given_tools = [*keys.tools, *tools_for(keys.chat_memory)]
+        if given_tools:
             from coldagent.tools import collect, toolbox
 
             needed_for("tools")
@@ -68,7 +70,7 @@ class AgentBlueprint:
                 isinstance(t, Runnable) and t.name == keys.name for t in keys.tools
             ):
                 raise ConfigError(f"tools: '{keys.name}' is this agent's own name. Rename one.")
-            self.toolbox = toolbox.Toolbox(collect.Collection(keys.tools, context))
+            self.toolbox = toolbox.Toolbox(collect.Collection(given_tools, context))
             self.model.offer(self.toolbox.schemas)
         tools = self.toolbox.tools if self.toolbox else []
         self.hands_off = any(isinstance(tool, HandoffTool) for tool in tools)

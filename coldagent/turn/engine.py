@@ -20,6 +20,7 @@ from coldagent.errors import StoreError
 from coldagent.events import Event, Output
 from coldagent.flow import Emitting, Flow, run, shielded
 from coldagent.memory.history import History
+from coldagent.memory.tools import RunningTurn
 from coldagent.messages.content import finish_reason, text_of
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
@@ -179,6 +180,7 @@ class Engine:
         blueprint = under_the_others(agents)
         if len(agents) > 1:
             request = replace(request, persona=None)
+            self._schema = self._schema or blueprint.schema
             state.question[-1:] = yield from blueprint.screened(state.question[-1:], self._caller)
         parts = yield from blueprint.prompt_parts(
             request, state, self._schema, self._caller, config
@@ -201,6 +203,8 @@ class Engine:
         delegation = self._parent.delegation if self._parent else None
         if self._parent and request.timezone is UTC:
             request = replace(request, timezone=self._parent.timezone)
+        if self._parent and self._parent.is_private:
+            request = replace(request, is_private=True)
         context = request.context
         if context is None:
             context = config.get("configurable", {}).get("context")
@@ -243,6 +247,7 @@ class Engine:
         blueprint, parent, state = self._loop.blueprint, self._parent, self._loop.state
         if not (toolbox := blueprint.toolbox):
             return None
+        start = self._start
         can_pause = self._blueprint.remembers and self._history.log.store.can_trim
         if parent:  # an agent that a tool's own code calls cannot wait for the user's answer
             can_pause = parent.delegation is not None and parent.can_pause
@@ -255,6 +260,15 @@ class Engine:
             replies=self._replies,
             was_erased=self._was_erased,
             timezone=self._start.request.timezone,
+            is_private=start.turn.is_private,
+        )
+        may_learn = not (start.turn.is_private or parent)
+        running = RunningTurn(
+            history=self._history,
+            redactor=self._redactor,
+            past=start.past,
+            id=start.turn.id,
+            question=state.question[-1] if may_learn else None,
         )
         return ToolRounds(
             toolbox=toolbox,
@@ -262,6 +276,7 @@ class Engine:
             recorder=recorder,
             caller=self._caller,
             as_parent=as_parent,
+            running=running,
             executions=self._executions,
             stop=stop,
         )

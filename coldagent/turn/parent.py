@@ -36,6 +36,7 @@ class ParentTurn(NamedTuple):
     """Delegates add their replies here, so that their tokens count towards this turn."""
     was_erased: Callable[[], Flow[bool]]
     timezone: tzinfo
+    is_private: bool
     delegation: Delegation | None = None
 
     def added_to(self, config: RunnableConfig, caller: Caller) -> RunnableConfig:

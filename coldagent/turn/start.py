@@ -100,7 +100,9 @@ def for_question(
     else:
         steps = borrowed + (steps_that_ran(old) if old else [])
         state = TurnState(question, steps, len(steps))
-    turn = replace(turn, metadata=turn.metadata | metadata)
+    # A regenerated or edited turn stays private.
+    is_private = request.is_private or any(each.is_private for each in (turn, *replaced[:1]))
+    turn = replace(turn, metadata=turn.metadata | metadata, is_private=is_private)
     pending_write = PendingWrite(snapshot, earlier, old, replaced)
     return TurnStart(
         request,

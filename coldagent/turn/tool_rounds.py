@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from coldagent.conversation.calls import (
     Call,
@@ -18,7 +18,8 @@ from coldagent.conversation.calls import (
 )
 from coldagent.errors import ConfigError
 from coldagent.events import Event, ToolCallEvent, ToolResultEvent
-from coldagent.flow import Emitting, Flow, parallel
+from coldagent.flow import Emitting, Flow, parallel, with_variable
+from coldagent.memory.tools import RunningTurn, running_turn
 from coldagent.messages.content import capped, text_of
 from coldagent.response import ToolExecution
 from coldagent.tools.results import failure
@@ -49,6 +50,7 @@ class ToolRounds:
     recorder: Recorder
     caller: Caller
     as_parent: ParentTurn
+    running: RunningTurn
     executions: list[ToolExecution]
     stop: Stop | None
 
@@ -164,8 +166,11 @@ class ToolRounds:
         if isinstance(self.toolbox.tool_named(call.name), DelegationTool):
             delegation = Delegation(list(call.delegate_steps))
         for_tool = self.as_parent._replace(delegation=delegation).added_to(config, self.caller)
+        run_tool = self.toolbox.run(call.as_asked, self.caller, for_tool)
         try:
-            result, exception = yield from self.toolbox.run(call.as_asked, self.caller, for_tool)
+            result, exception = yield from cast(
+                "Flow[Any]", with_variable(running_turn, self.running, run_tool)
+            )
         except BaseException as error:
             if graph.is_pause(error):
                 self._wait_for_graph(call, round_, graph.task_in(config))
