@@ -168,8 +168,8 @@ class _UserMessageKeys(Keys):
 def parse_request(given: RequestLike, options: Mapping[str, Any] = {}) -> Request:
     if unknown := min(options.keys() - TurnOptions.__annotations__.keys(), default=None):
         raise RequestError(
-            f"An agent takes no '{unknown}' argument, only metadata, replace, context and "
-            "timezone. Set model keys on its ChatModel, and pass the user as user_id or "
+            f"An agent takes no '{unknown}' argument, only metadata, replace, context, "
+            "private and timezone. Set model keys on its ChatModel, and pass the user as user_id or "
             "session_id."
         )
     if not isinstance(given, Mapping):

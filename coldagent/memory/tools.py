@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING
 
 from langchain_core.messages import BaseMessage
@@ -39,6 +39,7 @@ class RunningTurn:
     id: str
     question: BaseMessage | None
     """None if nothing may be learned: the turn is private, or another agent wrote its question."""
+    today: date = field(default_factory=lambda: datetime.now(UTC).date())
 
 
 running_turn: ContextVar[RunningTurn | None] = ContextVar("coldagent_running_turn", default=None)
@@ -120,7 +121,7 @@ def _search_memory(query: str) -> Flow[str]:
     found = yield from search.search_from(history.log, query, _HITS + 2)
     hits = [each for each in found if each.turn_id != _turn().id][:_HITS]
     quotes = ((hit, as_quote([f"{hit.speaker}: {hit.text[:_HIT_CHARACTERS]}"])) for hit in hits)
-    return framed_recall(quotes) or "Nothing was found."
+    return framed_recall(quotes, _turn().today) or "Nothing was found."
 
 
 def _turn() -> RunningTurn:

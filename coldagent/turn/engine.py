@@ -269,6 +269,7 @@ class Engine:
             past=start.past,
             id=start.turn.id,
             question=state.question[-1] if may_learn else None,
+            today=start.request.today,
         )
         return ToolRounds(
             toolbox=toolbox,
