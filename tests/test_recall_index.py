@@ -52,9 +52,10 @@ def test_a_turn_that_becomes_private_is_found_only_from_its_own_conversation(sco
     assert ("The locker room is shut" in found_from("gym")) == (scope == "user")
 
 
-def test_the_words_and_vector_of_an_undone_turn_leave_the_index(monkeypatch):
+@pytest.mark.parametrize("at", [0, 10, 20])
+def test_the_words_and_vector_of_an_erased_turn_leave_the_index(monkeypatch, at):
     agent, _ = scripted(memory={"recall": {"scope": "user", "semantic": True}})
-    agent.memory.history("ada").add_messages(exchanges(*FILLER[:20], "It is 4711"))
+    agent.memory.history("ada").add_messages(exchanges(*FILLER[:at], "It is 4711", *FILLER[at:20]))
     kept = []
     put = indexes.put
     monkeypatch.setattr(indexes, "put", lambda *args: (kept.append(args[2]), put(*args)))
@@ -62,7 +63,10 @@ def test_the_words_and_vector_of_an_undone_turn_leave_the_index(monkeypatch):
     synced = kept[-1]
     assert synced.index.frequency("4711")
     assert synced.vectors.row_of("It is 4711")
-    agent.memory.undo("ada")
+    if at == 20:
+        agent.memory.undo("ada")
+    else:
+        agent.memory.delete(agent.memory.search("4711", "ada")[0].turn_id, "ada")
     agent.memory.search("locker", "ada")
     assert not synced.index.frequency("4711")
     assert not synced.vectors.row_of("It is 4711")

@@ -11,7 +11,7 @@ from coldagent.conversation import paused
 from coldagent.conversation.cache import Cache
 from coldagent.conversation.header import ConversationHeader
 from coldagent.conversation.profile import UserProfile
-from coldagent.conversation.records import decode_turns, encode_turn, id_of
+from coldagent.conversation.records import VectorOf, decode_turns, encode_turn, id_of, with_vector
 from coldagent.conversation.retention import Retention
 from coldagent.conversation.turn import StoredTurn, extended, position_in
 from coldagent.errors import StoreError
@@ -273,6 +273,14 @@ class Log:
             records += encode_turn(turn, self._codec, self._place, skip)
             skip = 0
         return records
+
+    def with_vectors(self, records: dict[int, bytes], vector_of: VectorOf) -> dict[int, bytes]:
+        """The edits that give these records, by position, the vectors that they lack."""
+        return {
+            at: edit
+            for at, record in records.items()
+            if (edit := with_vector(record, at, vector_of, self._codec, self._place))
+        }
 
     def encoded_header(self, header: ConversationHeader) -> bytes:
         return self._document(header.to_json(), self.address.note) if any(header) else b""

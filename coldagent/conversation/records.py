@@ -1,24 +1,29 @@
 """Encodes turns as a store's records, and decodes them again."""
 
 import hashlib
+from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.messages import BaseMessage, HumanMessage, messages_from_dict
 
-from coldagent.conversation.turn import StoredTurn
-from coldagent.messages.content import sendable
+from coldagent.conversation.turn import StoredTurn, StoredVector, text_key
+from coldagent.messages.content import sendable, text_of
 from coldagent.response import Usage
 from coldagent.stores.codec import Codec, new_id, unreadable
 from coldagent.stores.contract import Page, opens_turn
 
 _EMPTY: tuple[object, ...] = (None, {}, [])
+VectorOf = Callable[[str], StoredVector | None]
 
 
 def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> list[bytes]:
     """A record for each message, without the first `skip` of them."""
     bodies = [_body(message) for message in turn.messages[skip:]]
+    if turn.vectors:
+        for body, message in zip(bodies, turn.messages[skip:], strict=True):
+            body |= _non_empty(vector=turn.vectors.get(text_key(text_of(message))))
     usage = turn.usage
     offset = turn.created_at.utcoffset() if turn.created_at else None
     ids = [turn.id, *(new_id() for _ in turn.messages[2:]), turn.version or new_id()][skip:]
@@ -49,6 +54,21 @@ def encode_turn(turn: StoredTurn, codec: Codec, place: str, skip: int = 0) -> li
         codec.encode("turn" if opens and not at else "step", id_, body, place)
         for at, (id_, body) in enumerate(zip(ids, bodies, strict=False))
     ]
+
+
+def with_vector(
+    record: bytes, position: int, vector_of: VectorOf, codec: Codec, place: str
+) -> bytes | None:
+    """The record with its message's vector, or None if it is to stay as it is."""
+    body = codec.decode(record, place)
+    if "v" not in body:  # LangChain's own class wrote it, and it would be read differently
+        return None
+    vector = vector_of(text_of(messages_from_dict([body])[0]))
+    if not vector or list(vector) == body.get("vector"):
+        return None
+    body.pop("old_key", None)
+    kind: Literal["turn", "step"] = "turn" if opens_turn(record) else "step"
+    return codec.encode(kind, id_of(record, position), {**body, "vector": vector}, place)
 
 
 def _non_empty(**fields: object) -> dict[str, object]:
@@ -87,6 +107,7 @@ def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Store
         at = next((body["at"] for body in bodies if "at" in body), None)
         offset = next((body["offset"] for body in bodies if "offset" in body), 0)
         zone = timezone(timedelta(seconds=offset))
+        vectors = [StoredVector(*body["vector"]) for body in bodies if "vector" in body]
         return StoredTurn(
             id=id_of(records[0], start),
             messages=messages if "v" in first else [sendable(message) for message in messages],
@@ -107,6 +128,7 @@ def _decode(records: list[bytes], start: int, codec: Codec, place: str) -> Store
             version=id_of(records[-1], start + len(records) - 1),
             start=start,
             stored_bytes=sum(map(len, records)),
+            vectors={vector.text_key: vector for vector in vectors},
         )
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise unreadable() from None

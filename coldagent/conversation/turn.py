@@ -1,12 +1,12 @@
 """A finished turn: the unit that is stored, and that windows keep or drop."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from hashlib import sha256
 from itertools import chain, pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -27,6 +27,19 @@ _NO_RESULT = "[No result was recorded.]"
 
 def _internal(default: Any) -> Any:
     return field(default=default, repr=False, compare=False)
+
+
+class StoredVector(NamedTuple):
+    """A stored vector is the embedding of one message, kept in that message's record."""
+
+    text_key: str
+    """The `text_key` of what was embedded, so that a rewritten message does not inherit it."""
+    model: str
+    values: str
+
+
+def text_key(text: str) -> str:
+    return sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 @dataclass
@@ -63,6 +76,8 @@ class StoredTurn:
     start: int = _internal(0)
     """The position of its first record in the log."""
     stored_bytes: int = _internal(0)
+    vectors: Mapping[str, StoredVector] = field(default_factory=dict, repr=False, compare=False)
+    """Its messages' vectors, by `text_key`."""
     derived: dict[str, tuple[object, Any]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -108,8 +123,7 @@ class ThreadTurn(StoredTurn):
 
 def exchange_key(question: str, answer: str) -> str:
     """A digest by which a turn is recognised in a caller's list after it was trimmed."""
-    text = f"{question.strip()}\0{answer.strip()}"
-    return sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+    return text_key(f"{question.strip()}\0{answer.strip()}")
 
 
 def question_key(question: BaseMessage) -> str:
@@ -145,6 +159,7 @@ def extended(turns: list[StoredTurn], new: Sequence[StoredTurn]) -> list[StoredT
         request=rest.request,
         version=rest.version,
         stored_bytes=last.stored_bytes + rest.stored_bytes,
+        vectors={**last.vectors, **rest.vectors},
     )
     return [*turns[:-1], whole, *new[1:]]
 

@@ -12,19 +12,29 @@ from langchain_core.embeddings import Embeddings
 from coldagent.config import dotted
 from coldagent.config.sections import RecallKeys
 from coldagent.conversation.log import Log, Snapshot, indexes
+from coldagent.conversation.turn import text_key
 from coldagent.errors import ConfigError
 from coldagent.flow import Flow, either, threaded
 from coldagent.messages.content import well_formed
 from coldagent.prompt.framing import StoredMessage
 from coldagent.recall import ranking
 from coldagent.recall.signals import Question
+from coldagent.recall.stored_vectors import store_vectors
 from coldagent.recall.synced_index import NOT_INDEXED, Order, SyncedIndex
 from coldagent.recall.vectors import bundled_model
 from coldagent.stores.contract import EVERYTHING, escape, unescape
 from coldagent.text.words import SEARCHED_CHARACTERS
 
 _NEWEST_CONVERSATIONS, _NEWEST_RECORDS, _EMBEDDED_AT_ONCE = 4, 16, 1000
-_MODEL_ATTRIBUTES = ("model", "model_name", "model_id", "dimensions", "size")
+_MODEL_ATTRIBUTES = (
+    "model",
+    "model_name",
+    "model_id",
+    "model_path",
+    "deployment",
+    "dimensions",
+    "size",
+)
 _ticks = count()
 logger = logging.getLogger("coldagent")
 
@@ -39,7 +49,9 @@ class RecallSearch:
             raise ConfigError("chat_memory.recall.embeddings: expected LangChain Embeddings.")
         self._model: Embeddings | None = model or (bundled_model() if keys.semantic else None)
         attributes = (str(getattr(self._model, name, "")) for name in _MODEL_ATTRIBUTES)
-        self._model_identity = type(self._model), *attributes
+        kind = type(self._model)
+        self._model_identity = text_key(repr((kind.__module__, kind.__qualname__, *attributes)))
+        self._stores_vectors = model is not None  # the bundled model's cost nothing to make again
 
     def recall(
         self, log: Log, past: Snapshot, text: str, room: int, today: date | None
@@ -77,8 +89,11 @@ class RecallSearch:
         private_in = [unescape(name)] if is_within else []
         key = None if everywhere else name, log.key_fingerprint, self._model_identity
         if not (synced := indexes.get(user, key)):
-            synced = SyncedIndex()
+            stores_vectors = self._stores_vectors and log.store.can_trim
+            synced = SyncedIndex(self._model_identity if stores_vectors else "")
             indexes.put(user, key, synced, 0)
+        if synced.stored_model:  # cached turns lack any vectors that another worker has added
+            past = None
         reader, since = _Reader(log, synced, past), next(_ticks)
         try:
             if everywhere:
@@ -86,6 +101,8 @@ class RecallSearch:
             else:
                 yield from reader.check([unescape(name)])
             query_vector = yield from self._embed(synced, question.query)
+            if synced.stored_model and query_vector is not None:
+                yield from store_vectors(log, synced)
             while True:
                 found, unchecked = yield from threaded(
                     synced.locked, synced.search, question, query_vector, order, since, private_in
@@ -102,14 +119,18 @@ class RecallSearch:
         model = self._model
         if not (model and query.strip() and synced.conversations):
             return None
-        missing = yield from threaded(synced.locked, synced.unembedded)
         try:
+            query_vector: Sequence[float] = yield from either(
+                model.embed_query, model.aembed_query, query
+            )
+            yield from threaded(synced.locked, synced.expect_width, len(query_vector))
+            missing = yield from threaded(synced.locked, synced.unembedded)
             for at in range(0, len(missing), _EMBEDDED_AT_ONCE):
                 texts = missing[at : at + _EMBEDDED_AT_ONCE]
                 starts = [well_formed(text.strip()[:SEARCHED_CHARACTERS]) for text in texts]
                 made = yield from either(model.embed_documents, model.aembed_documents, starts)
                 yield from threaded(synced.locked, synced.add_vectors, texts, made)
-            return (yield from either(model.embed_query, model.aembed_query, query))
+            return query_vector
         except Exception as error:
             logger.warning("Recall used words alone: embedding raised %s.", type(error).__name__)
             return None

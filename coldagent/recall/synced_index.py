@@ -1,7 +1,7 @@
 """An index of some conversations, with the state of the store that each part of it reflects."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from coldagent.conversation.log import Snapshot
+from coldagent.conversation.turn import StoredTurn, StoredVector, text_key
 from coldagent.prompt.framing import StoredMessage, messages_in
 from coldagent.recall.index import NO_MESSAGE, Floats, Ids, Index
 from coldagent.recall.signals import Question, Signals, signals_of
@@ -75,7 +76,9 @@ class SyncedIndex:
     Its methods may take long, so they are called through `locked`, off the event loop.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stored_model: str = "") -> None:
+        self.stored_model = stored_model
+        """The identity of the embedding model, if its vectors are kept in the store."""
         self._guard = Guard()
         self._reset(Vectors())
 
@@ -88,6 +91,8 @@ class SyncedIndex:
         self._first_unembedded = 1
         self._private: dict[str | None, set[int]] = {}
         """The ids of the private messages in each conversation."""
+        self._unstored: dict[str | None, set[int]] = {}
+        """The positions of the records in each conversation that lack their vector."""
         self._holds_erased = False
         """Whether the words and vectors of an erased message remain, until it is compacted."""
 
@@ -110,6 +115,7 @@ class SyncedIndex:
                 self.index.remove(id_ for turn in old.turns for id_ in turn.ids)
                 self.conversations.pop(name, None)
                 self._private.pop(name, None)
+                self._unstored.pop(name, None)
                 self._holds_erased |= bool(old.turns)
 
     def unembedded(self) -> list[str]:
@@ -126,6 +132,39 @@ class SyncedIndex:
 
     def add_vectors(self, texts: Sequence[str], vectors: Sequence[Sequence[float]]) -> None:
         self.vectors.add(texts, vectors)
+
+    def expect_width(self, width: int) -> None:
+        """Drop vectors of another length. The model has changed, though its identity has not."""
+        if not self.vectors.fits(width):
+            self.vectors, self._first_unembedded = Vectors(), 1
+            self._mark_unstored(filter(None, self.index.messages))
+
+    def unstored(self) -> list[tuple[str | None, list[int]]]:
+        """The positions of the records that lack their vector, unless some are yet to be made."""
+        if self.unembedded():  # another search has added messages, and will store them all
+            return []
+        return [
+            (name, sorted(positions)) for name, positions in self._unstored.items() if positions
+        ]
+
+    def to_store(self, text: str) -> StoredVector | None:
+        values = self.vectors.encoded(text)
+        return StoredVector(text_key(text), self.stored_model, values) if values else None
+
+    def mark_stored(self, name: str | None, positions: Iterable[int]) -> None:
+        self._unstored.get(name, set()).difference_update(positions)
+
+    def _mark_unstored(self, messages: Iterable[StoredMessage]) -> None:
+        if self.stored_model:
+            for message in messages:
+                self._unstored.setdefault(message.conversation, set()).add(message.position)
+
+    def _load_vectors(self, turn: StoredTurn, messages: list[StoredMessage]) -> None:
+        for message in messages:
+            vector = turn.vectors.get(text_key(message.text))
+            is_ours = vector and vector.model == self.stored_model
+            if not (vector and is_ours and self.vectors.add_encoded(message.text, vector.values)):
+                self._mark_unstored([message])
 
     def signals(self, question: Question, query_vector: Sequence[float] | None) -> Signals:
         index = self.index
@@ -186,6 +225,9 @@ class SyncedIndex:
             (turn.start, turn.version, turn.is_private, messages_in(turn, name))
             for turn in snapshot.turns[same:]
         ]
+        if self.stored_model:
+            for turn, (*_, messages) in zip(snapshot.turns[same:], new, strict=True):
+                self._load_vectors(turn, messages)
         # Trimming happens on every turn, so what it removes waits for the usual compaction.
         is_edited = old.revision != snapshot.header.revision
         self._holds_erased |= self._loses_text(gone if is_edited else gone[first:], new)

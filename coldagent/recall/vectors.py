@@ -1,5 +1,6 @@
 """What messages mean, as the vectors of an embedding model."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -26,6 +27,29 @@ class Vectors:
     @property
     def size(self) -> int:
         return self._matrix.nbytes + _BYTES_PER_KEY * len(self._rows)
+
+    def fits(self, width: int) -> bool:
+        """Whether a vector of this length can be compared with those in the table."""
+        return not self._rows or self._matrix.shape[1] == width
+
+    def encoded(self, text: str) -> str:
+        """The text's vector in base64, at one byte for each dimension. Empty if it has none."""
+        if not (row := self.row_of(text)):
+            return ""
+        vector = self._matrix[row]
+        scaled = np.rint(vector * 127 / (np.abs(vector).max(initial=0) or 1))
+        return b64encode(scaled.astype(np.int8).tobytes()).decode()
+
+    def add_encoded(self, text: str, values: str) -> bool:
+        """Add what `encoded` gave, unless it is damaged or has another length than the rest."""
+        try:
+            vector = np.frombuffer(b64decode(values), np.int8)
+        except (TypeError, ValueError):
+            return False
+        if not self.fits(len(vector)):
+            return False
+        self.add([text], vector[None].astype(np.float32))
+        return True
 
     def row_of(self, text: str) -> int:
         return self._rows.get(hash(text), 0)
