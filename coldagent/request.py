@@ -169,8 +169,8 @@ def parse_request(given: RequestLike, options: Mapping[str, Any] = {}) -> Reques
     if unknown := min(options.keys() - TurnOptions.__annotations__.keys(), default=None):
         raise RequestError(
             f"An agent takes no '{unknown}' argument, only metadata, replace, context, "
-            "private and timezone. Set model keys on its ChatModel, and pass the user as user_id or "
-            "session_id."
+            "private and timezone. Set model keys on its ChatModel, and pass the user as "
+            "user_id or session_id."
         )
     if not isinstance(given, Mapping):
         return _with_options(_from_messages(given), options) if options else _from_messages(given)

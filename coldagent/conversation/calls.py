@@ -159,12 +159,26 @@ def without_open_calls(steps: Sequence[BaseMessage]) -> list[BaseMessage]:
     return with_calls(steps, lambda call: call.skipped() if call.is_open else call)
 
 
+def are_plainly_finished(steps: Sequence[BaseMessage]) -> bool:
+    """Whether every call has started or ended, with nothing else on record. It is cheap to ask."""
+    for step in steps:
+        if step.type == "tool":
+            record = step.response_metadata.get("call")
+            if not (type(record) is dict and len(record) == 2):
+                return False
+            if record.get("state") not in ("started", "done", "failed"):
+                return False
+    return True
+
+
 def needs_answer(call: Call) -> bool:
     return call.state == "waiting" and not (call.delegate_steps or call.task)
 
 
 def pending(steps: Sequence[BaseMessage]) -> list[PendingCall]:
     """The calls that no one has approved or declined."""
+    if are_plainly_finished(steps):
+        return []
     waiting = filter(needs_answer, all_calls(steps))
     return [PendingCall(call.id, call.name, call.arguments) for call in waiting]
 

@@ -67,8 +67,7 @@ class ConversationHeader(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         current = self.summary or Summary("", "")
-        return {
-            **current._asdict(),
+        optional = {
             "earlier": self.summaries[:-1],
             "retention": self.retention,
             "revision": self.revision,
@@ -82,6 +81,7 @@ class ConversationHeader(NamedTuple):
             "threads": self.threads,
             "reserved_by": self.reserved_by,
         }
+        return current._asdict() | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from coldagent.config.sections import MemoryKeys
-from coldagent.conversation.calls import all_calls
+from coldagent.conversation.calls import all_calls, are_plainly_finished
 from coldagent.conversation.header import ConversationHeader, Summary
 from coldagent.conversation.holds import holds_after
 from coldagent.conversation.log import Log, Snapshot
@@ -182,7 +182,7 @@ def _with_abandoned(header: ConversationHeader, layout: Layout) -> ConversationH
 
 
 def _has_real_arguments(turn: StoredTurn) -> bool:
-    if turn.status == "complete":
+    if turn.status == "complete" or are_plainly_finished(turn.messages):
         return False
     return any(call.is_open and call.fingerprint for call in all_calls(turn.messages))
 

@@ -8,7 +8,14 @@ from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
-from coldagent.conversation.calls import Call, needs_answer, pending, with_calls, without_open_calls
+from coldagent.conversation.calls import (
+    Call,
+    are_plainly_finished,
+    needs_answer,
+    pending,
+    with_calls,
+    without_open_calls,
+)
 from coldagent.conversation.turn import StoredTurn
 from coldagent.errors import RequestError
 
@@ -56,6 +63,6 @@ def reopened(steps: Sequence[BaseMessage]) -> list[BaseMessage]:
             return call
         return call.skipped() if call.delegate_steps else call.moved_to("waiting")
 
-    if pending(steps):
+    if are_plainly_finished(steps) or pending(steps):
         return list(steps)
     return with_calls(steps, wait_again)

@@ -5,7 +5,13 @@ from dataclasses import replace
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from coldagent.conversation.calls import Call, calls_in, has_approved_effect, with_calls
+from coldagent.conversation.calls import (
+    Call,
+    are_plainly_finished,
+    calls_in,
+    has_approved_effect,
+    with_calls,
+)
 from coldagent.messages.content import calls_of, for_storage, with_text
 from coldagent.response import Status
 from coldagent.text.fingerprints import fingerprint
@@ -38,8 +44,9 @@ class StoredForm:
         question = self._step(self._question, is_finished=True)
         kept = self.steps(steps, is_finished=status != "interrupted")
         answers = [self._message(answer, is_finished=True)] if answer else []
+        is_plain = are_plainly_finished(kept)
         if status == "complete":
-            may_continue = any(map(has_approved_effect, calls_in(kept)))
+            may_continue = not is_plain and any(map(has_approved_effect, calls_in(kept)))
         else:
             may_continue = bool(kept) or status == "interrupted"
 
@@ -53,7 +60,7 @@ class StoredForm:
             self._fingerprint = fingerprint(self._question.content, question.content)
         return [
             question,
-            *with_calls(kept, settled),
+            *(kept if is_plain else with_calls(kept, settled)),
             *answers,
         ], self._fingerprint if may_continue else ""
 
