@@ -1,4 +1,4 @@
-"""Data that the release dcdf0db stored, which every later version must open.
+"""Data that version 0.2.0 stored, which every later version must open.
 
 The samples were written by that release's own code, and are never regenerated.
 """

@@ -124,17 +124,7 @@ class Memory(Administration):
         found = yield from self._scope.recall_search.search(
             self.history(user_id).log, query, _count(limit)
         )
-        return [
-            SearchHit(
-                conversation=each.conversation,
-                turn_id=each.turn_id,
-                created_at=each.created_at,
-                role=each.role,
-                name=each.name,
-                text=each.text,
-            )
-            for each in found
-        ]
+        return [each.as_hit() for each in found]
 
     def _pending(
         self, user_id: UserId = OMITTED, conversation: Id | None = None
