@@ -4,6 +4,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import islice
 from math import log
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from coldagent.prompt.framing import StoredMessage
 from coldagent.text import english
+from coldagent.text.languages import ANY_ENDING, SHORTEST_ROOT, longest_ending
 from coldagent.text.words import terms_of, words_in
 
 Floats = NDArray[np.float32]
@@ -54,7 +56,9 @@ class Index:
         self._lengths = np.zeros(1, np.float32)
         """Each message's length in terms, or 0 once it is removed."""
         self._postings: dict[str, array[int]] = defaultdict(partial(array, "I"))
-        self._total_length = self._bytes = 0
+        self._by_start: dict[str, list[str]] = defaultdict(list)
+        """The terms by their first letters. It is filled when a question has a root to look up."""
+        self._total_length = self._bytes = self._grouped = 0
 
     @property
     def size(self) -> int:
@@ -99,7 +103,10 @@ class Index:
 
     def matches(self, term: str) -> tuple[Ids, Floats, float]:
         """The messages that hold a term, its BM25 weight in each, and its rarity."""
-        packed = np.array(self._postings.get(term, ()), np.intp)
+        forms = [np.array(self._postings[form], np.intp) for form in self._forms(term)]
+        packed = np.concatenate([np.zeros(0, np.intp), *forms])
+        if len(forms) > 1:  # a message that holds several forms counts once
+            packed = packed[np.unique(packed >> _COUNT_BITS, return_index=True)[1]]
         lengths = self._lengths[packed >> _COUNT_BITS]
         if self.count + 1 < len(self.messages):
             packed, lengths = packed[lengths > 0], lengths[lengths > 0]
@@ -111,7 +118,20 @@ class Index:
         return packed >> _COUNT_BITS, counts * (_K1 + 1) / (counts + usual), rarity
 
     def frequency(self, term: str) -> int:
-        return len(self._postings.get(term, ()))
+        return sum(len(self._postings[form]) for form in self._forms(term))
+
+    def _forms(self, term: str) -> list[str]:
+        """The indexed terms that a question's term stands for."""
+        root = term.removesuffix(ANY_ENDING)
+        if root == term:
+            return [form for form in english.related_stems(term) if form in self._postings]
+        if self._grouped < len(self._postings):
+            for new in islice(self._postings, self._grouped, None):
+                self._by_start[new[:SHORTEST_ROOT]].append(new)
+            self._grouped = len(self._postings)
+        longest = len(root) + longest_ending(root)
+        alike = self._by_start.get(root[:SHORTEST_ROOT], ())
+        return [form for form in alike if form.startswith(root) and len(form) <= longest]
 
     def _row_fields(self, message: StoredMessage, words: list[str], before: int) -> tuple[Any, ...]:
         text, when = message.text, message.created_at

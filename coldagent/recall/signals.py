@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coldagent.recall.index import NO_MESSAGE, TRAITS, Floats, Ids, Index
-from coldagent.text import english
+from coldagent.text import english, languages, relative_dates
 from coldagent.text.first_person import is_first_person
 from coldagent.text.words import folded, query_in, terms_of, words_in
 
@@ -28,26 +28,40 @@ class Question(NamedTuple):
     plain: str
     """The query without case or accents."""
     terms: list[str]
+    """Empty if the question asks only for the conversations of some time."""
     today: date
+    written_in: list[str]
+    """Its likeliest languages, other than English."""
+    times: list[tuple[str, str]]
+    """Phrases such as "yesterday", each with its language."""
 
     @classmethod
     def of(cls, text: str, today: date | None = None) -> "Question":
         query = query_in(text)
-        return cls(
-            query,
-            folded(query),
-            list(dict.fromkeys(terms_of(words_in(query)))),
-            today or datetime.now(UTC).date(),
-        )
+        written_in = languages.languages_of(query)
+        subject, times = relative_dates.split_times(query, written_in)
+        has_subject = not times or languages.has_subject(subject, written_in)
+        terms = languages.question_terms(query, written_in) if has_subject else []
+        today = today or datetime.now(UTC).date()
+        return cls(query, folded(query), terms, today, written_in, times)
 
     @property
     def is_first_person(self) -> bool:
         return is_first_person(self.query)
 
     @property
+    def asks_about_self(self) -> bool:
+        if english.ASKS_ABOUT_SELF.search(self.plain):
+            return True
+        may_be_english = self.plain.isascii() and not self.written_in
+        return not may_be_english and "?" in self.plain and self.is_first_person
+
+    @property
     def is_small_talk(self) -> bool:
-        is_polite = _PLEASANTRIES.issuperset(self.terms)
-        return is_polite and not english.ASKS_ABOUT_SELF.search(self.plain)
+        is_polite = _PLEASANTRIES.issuperset(self.terms) or languages.is_small_talk(
+            self.query, self.written_in
+        )
+        return is_polite and not self.times and not self.asks_about_self
 
 
 class Signals(NamedTuple):
@@ -61,10 +75,11 @@ class Signals(NamedTuple):
 
 def signals_of(index: Index, question: Question, similarity: Floats | None) -> Signals:
     """The signals of the best matches by words, meaning and date, and of their neighbours."""
+    as_written = set(terms_of(words_in(question.query))) if len(index.speakers) > 1 else set()
     speakers = {
         number: names
         for name, number in index.speakers.items()
-        if (names := set(terms_of(words_in(name))).intersection(question.terms))
+        if (names := set(terms_of(words_in(name))).intersection(as_written))
     }
     # A speaker's name is mostly found in what the others say to them.
     terms = [term for term in question.terms if not any(term in each for each in speakers.values())]
@@ -72,17 +87,20 @@ def signals_of(index: Index, question: Question, similarity: Floats | None) -> S
     on_day, soon_after = _dated(index, question)
     seeds: list[Any] = [
         _best(words),
-        _best((on_day | soon_after) * (0.1 + words)) if on_day.ndim else [],
+        _best((on_day | soon_after & bool(question.terms)) * (0.1 + words)) if on_day.ndim else [],
     ]
     seeds.append([] if similarity is None else _best(similarity - 0.5))
     is_seed = np.zeros(len(words), bool)
     is_seed[np.concatenate(seeds).astype(np.intp)] = True
     centres = np.flatnonzero(is_seed)
-    if not len(centres) and english.ASKS_ABOUT_SELF.search(question.plain):
+    if not len(centres) and question.asks_about_self:
         live = np.flatnonzero(index.live)  # "What do you know about me?" gets the latest
         centres = live[np.argsort(index.rows["day"][live], kind="stable")[-_LATEST:]]
     is_near = np.zeros(len(words), bool)
     is_near[_around(index, centres)] = True
+    if question.times and not question.terms:  # "What did we talk about yesterday?"
+        is_seed &= on_day
+        is_near &= on_day
     is_near[NO_MESSAGE] = False
     ids = np.flatnonzero(is_near)
     rows, around = index.rows.take(ids), _around(index, ids)
@@ -140,7 +158,11 @@ def _dated(index: Index, question: Question) -> tuple[NDArray[np.bool_], NDArray
     """Which messages are from a time that the question names, and from just after it."""
     within = after = np.zeros((), bool)
     years = range(max(index.first_year, index.last_year - 9), index.last_year + 1)
-    for first, last in list(english.periods_in(question.plain, years))[:20]:
+    periods = [
+        *relative_dates.periods_of(question.times, question.today),
+        *english.periods_in(question.plain, years),
+    ]
+    for first, last in periods[:20]:
         days = index.rows["day"][: len(index.messages)] * index.live
         within = within | (days >= first) & (days <= last)
         after = after | (days > last) & (days <= last + _DAYS_TOLD_LATER)

@@ -1,4 +1,4 @@
-"""What the ranker knows of English. Other languages are matched by their words' rarity alone."""
+"""What the ranker knows of English."""
 
 import re
 from calendar import monthrange
@@ -61,6 +61,12 @@ _WRITTEN = re.compile(
 )
 _ISO = re.compile(r"\b(\d{4})-(\d\d)-(\d\d)\b")
 _DAY_FIRST = re.compile(r"\b(\d\d?)[./](\d\d?)[./](\d{4})\b")
+
+
+def related_stems(stem: str) -> list[str]:
+    """The stem, and any twin: "allergy" gives "allergi", but "allergic" gives "allerg"."""
+    root = stem.removesuffix("i")
+    return [root, f"{root}i"] if len(root) > 5 and root.isalpha() else [stem]
 
 
 def periods_in(text: str, years: range) -> Iterator[tuple[int, int]]:

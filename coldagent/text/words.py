@@ -10,7 +10,17 @@ from Stemmer import Stemmer
 from coldagent.text.english import IRREGULAR, STOP_WORDS
 
 SEARCHED_CHARACTERS = 2000
-_ACCENTS = re.compile("[\u0300-\u036f]")
+# Accents, Hebrew points, and Arabic vowel marks, hamza and stretching: writers often omit them.
+_ACCENTS = re.compile(
+    "[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u065f\u0670]"
+)
+# Unicode does not take these apart into a letter and an accent.
+_PLAIN_LETTERS = dict(zip("łøıđħœæىة", [*"loidh", "oe", "ae", *"يه"], strict=True))
+_SPECIAL_LETTER = re.compile(f"[{''.join(_PLAIN_LETTERS)}]")
+_HUMP = re.compile("[A-Z](?<=[a-z]{2}[A-Z])")
+# Names such as "YouTube" and "iPhone" are not identifiers, and stay whole.
+_IDENTIFIER = re.compile(r"\b(?:[a-z]{2,}+|(?:[A-Z][a-z]++){2})[A-Z][A-Za-z\d]*+")
+_IDENTIFIER_PART = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Combining marks are never letters or spaces, but two half-width kana letters decompose into them.
 _MANY_MARKS = re.compile(r"((?:[^\w\s\x00-\x7f]|[\uff9e\uff9f]){32})")
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, where a space does not end each word.
@@ -29,10 +39,11 @@ def folded(text: str) -> str:
     if text.isascii():
         return text.lower()
     # `normalize` sorts each run of marks in quadratic time. No real word has a run this long.
-    return "".join(
+    text = "".join(
         normalize("NFC", _ACCENTS.sub("", normalize("NFKD", piece).casefold()))
         for piece in _MANY_MARKS.split(text)
     )
+    return _SPECIAL_LETTER.sub(lambda match: _PLAIN_LETTERS[match[0]], text)
 
 
 def searchable(text: str) -> str:
@@ -48,6 +59,9 @@ def searchable(text: str) -> str:
 
 
 def words_in(text: str) -> list[str]:
+    """The words, and also the parts of an identifier such as `loadInvoiceTotals`."""
+    if _HUMP.search(text):
+        text = " ".join([text, *_IDENTIFIER_PART.findall(" ".join(_IDENTIFIER.findall(text)))])
     return _WORD.findall(searchable(text))
 
 
