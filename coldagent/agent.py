@@ -242,7 +242,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         config: RunnableConfig | None = None,
         **options: Unpack[TurnOptions],
     ) -> flow.Flow[Preview]:
-        """What `chat` would send. It calls no chat model and writes nothing."""
+        """What `chat` would send. It calls no chat model and stores no turn."""
         return self.runnable.turn(request, user_id, conversation, config, options).preview()
 
     def _system_message(

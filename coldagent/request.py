@@ -148,6 +148,7 @@ class _RequestKeys(Keys):
     metadata: Any = None
     replace: Any = None
     timezone: Any = None
+    private: Any = None
     system_message: Any = None
     reply_schema: Any = None  # pydantic keeps the name `schema` for itself
 
@@ -175,7 +176,7 @@ def parse_request(given: RequestLike, options: Mapping[str, Any] = {}) -> Reques
     if not isinstance(given, Mapping):
         return _with_options(_from_messages(given), options) if options else _from_messages(given)
     keys = _RequestKeys.parse(given, path="request", error=RequestError)
-    options = {"timezone": keys.timezone, **options}
+    options = {"timezone": keys.timezone, "private": keys.private, **options}
     options = {"metadata": keys.metadata, "replace": keys.replace, **options}
     if "resume" in keys.model_fields_set:
         if len(keys.model_fields_set) > 1 or options["metadata"] or options["replace"]:

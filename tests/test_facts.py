@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain.agents import create_agent
+from langgraph.checkpoint.memory import InMemorySaver
 
 from coldagent import Agent, RequestError, RunnableWithMemory
 from coldagent.middleware import MemoryMiddleware
@@ -183,3 +184,61 @@ def test_the_middleware_learns_and_a_runnable_is_sent_the_facts(name):
     memory.memory.clear("ada", "b")
     graph.invoke({"messages": ["forget pet Miso"]}, ada)
     assert (known(memory), memory.memory.search("Miso", "ada")) == ({}, [])
+
+
+def test_delete_finds_a_turn_in_another_conversation(agent):
+    learned = agent.chat("remember pin 1234", "ada", conversation="a").turn_id
+    plain = agent.chat("Hello", "ada", conversation="b").turn_id
+    agent.memory.delete(learned, "ada"), agent.memory.delete(plain, "ada")
+    assert (agent.memory.export("ada")["conversations"], known(agent)) == ([], {})
+
+
+def test_forgetting_covers_every_turn_that_stated_the_topic(agent):
+    for number, city in enumerate(["Leeds", "Leeds", "Porto"]):
+        agent.chat(f"remember home {city}", "ada", conversation=number)
+    agent.chat("forget home", "ada")
+    assert agent.memory.search("Leeds Porto", "ada") == []
+
+
+def test_a_fact_outlasts_a_regenerate_and_the_undo_of_its_repeat(agent, store_url):
+    first = agent.chat("remember pet Miso", "ada")
+    forgetful = scripted(
+        memory={"persistent_store": store_url, "encryption_key": KEY}, name=agent.name
+    )[0]
+    again = forgetful.chat("remember pet Miso", "ada", replace=first.turn_id)
+    agent.chat("remember pet Miso", "ada", conversation="b"), agent.memory.undo("ada", "b")
+    assert [fact.turn_id for fact in agent.memory.facts("ada")] == [again.turn_id]
+
+
+def test_a_quote_of_an_earlier_turn_goes_with_that_turn():
+    replies = ["Hm.", tool_call("remember", topic="pin", quote="PIN is 1234"), "Ok."]
+    agent, _ = scripted(replies, memory={"learn": True})
+    said = agent.chat("My PIN is 1234", "ada").turn_id
+    agent.chat("Keep that", "ada")
+    assert known(agent) == {"pin": "PIN is 1234"}
+    agent.memory.delete(said, "ada")
+    assert "PIN is" not in json.dumps(agent.memory.export("ada"))
+
+
+def test_forgetting_a_shared_conversation_takes_its_facts():
+    agent, _ = scripted(obedient, memory={"learn": True, "per_user": False})
+    agent.chat("remember pin 1234", "ada")
+    agent.memory.forget()
+    assert known(agent) == {}
+
+
+def test_a_thread_does_not_send_a_searchs_quotes_again_and_a_run_can_be_private():
+    memory = MemoryMiddleware(recall={"scope": "user", "tool": True})
+    model = ScriptedChatModel(["Ok.", "Ok.", tool_call("search_memory", query="pin"), "Ok.", "Ok."])
+    graph = create_agent(model, middleware=[memory], checkpointer=InMemorySaver())
+
+    def say(text, thread, **more):
+        config = {"configurable": {"session_id": "ada", "thread_id": thread, **more}}
+        return str(graph.invoke({"messages": [text]}, config))
+
+    say("My pin is zebra", "a"), say("My other pin is okapi", "b", private=True)
+    found = say("Look it up", "c")
+    assert ("zebra" in found, "okapi" in found) == (True, False)
+    memory.memory.clear("ada", "a")
+    say("Thanks", "c")
+    assert "zebra" not in str(model.prompts[-1])

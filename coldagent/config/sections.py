@@ -150,6 +150,10 @@ class MemoryKeys(Keys):
     learn: bool = False
 
     @property
+    def has_tools(self) -> bool:
+        return self.learn or bool(self.recall and self.recall.tool)
+
+    @property
     def by_tokens(self) -> bool:
         return self.type == TOKEN_WINDOW or self.max_tokens is not None
 

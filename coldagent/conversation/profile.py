@@ -15,6 +15,8 @@ class UserProfile(NamedTuple):
     preferences: Mapping[str, Any] = {}
     facts: tuple[Fact, ...] = ()
     """Oldest first."""
+    sources: tuple[tuple[str, str | None, str], ...] = ()
+    """The topic, conversation and turn id of each statement of a topic, also of replaced facts."""
 
     def to_json(self) -> dict[str, Any]:
         return {**self._asdict(), "facts": [fact_to_json(fact) for fact in self.facts]}
@@ -25,10 +27,20 @@ class UserProfile(NamedTuple):
             Fact(**each | {"created_at": datetime.fromisoformat(each["created_at"])})
             for each in fields.get("facts", ())
         )
-        return cls(fields["persona"], fields["preferences"], facts)
+        return cls(
+            fields["persona"],
+            fields["preferences"],
+            facts,
+            tuple(map(tuple, fields.get("sources", ()))),
+        )
 
     def without_facts(self, is_gone: Callable[[Fact], bool]) -> Self:
-        return self._replace(facts=tuple(fact for fact in self.facts if not is_gone(fact)))
+        return self.with_only([fact for fact in self.facts if not is_gone(fact)])
+
+    def with_only(self, facts: list[Fact]) -> Self:
+        topics = {fact.topic for fact in facts}
+        sources = tuple(each for each in self.sources if each[0] in topics)
+        return self._replace(facts=tuple(facts), sources=sources)
 
     @property
     def system_text(self) -> str:

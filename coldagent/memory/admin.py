@@ -94,8 +94,8 @@ class Administration:
                 return UserProfile(persona, preferences, tuple(facts))
             times = {fact.topic: fact.created_at.timestamp() for fact in now.facts}
             newer = [f for f in facts if f.created_at.timestamp() > times.get(f.topic, 0)]
-            merged = UserProfile(
-                now.persona or persona, {**preferences, **now.preferences}, now.facts
+            merged = now._replace(
+                persona=now.persona or persona, preferences={**preferences, **now.preferences}
             )
             return with_facts(merged, newer)
 

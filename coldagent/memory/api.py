@@ -17,7 +17,7 @@ from coldagent.memory.history import History
 from coldagent.request import OMITTED, Id, UserId, id_text
 from coldagent.response import Conversation, Fact, PendingCall, SearchHit, Turn
 from coldagent.stores.codec import FORMAT
-from coldagent.stores.contract import EVERYTHING, unescape
+from coldagent.stores.contract import EVERYTHING, SHARED, escape, unescape
 
 
 class Memory(Administration):
@@ -44,8 +44,20 @@ class Memory(Administration):
         self, turn_id: str, user_id: UserId = OMITTED, conversation: Id | None = None
     ) -> Flow[None]:
         """Erase one turn, with its facts and any summary or default title that was made from it."""
-        history = self.history(user_id, conversation)
-        if not (yield from history.policy.delete(history.log, id_text(turn_id, "turn id"))):
+        history, id_ = self.history(user_id, conversation), id_text(turn_id, "turn id")
+        log = history.log
+        noted = [fact for fact in (yield from log.profile()).facts if fact.turn_id == id_]
+        if noted:
+            log = log.at(escape(noted[0].conversation))
+        elif (yield from log.find(id_)) is None:
+            for name in (yield from log.store.conversations(log.address)):
+                if (
+                    name != log.address.conversation
+                    and (yield from log.at(name).find(id_)) is not None
+                ):
+                    log = log.at(name)
+                    break
+        if not ((yield from history.policy.delete(log, id_)) or noted):
             raise transcript.unknown_turn()
 
     def _facts(self, user_id: UserId = OMITTED) -> Flow[list[Fact]]:
@@ -175,6 +187,9 @@ class Memory(Administration):
 
     def _forget_here(self, user_id: UserId, user: History) -> Flow[None]:
         store, address = user.log.store, user.log.address
+        if address.user == SHARED and not address.member:  # the members' facts go with these
+            for name in (yield from self._conversations(user_id)):
+                yield from self._scope.history(user_id, name).log.clear()
         if address.member:  # first, so that none of their running turns is stored meanwhile
             yield from store.forget(address)
             for name in (yield from self._conversations(user_id)):

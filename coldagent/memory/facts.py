@@ -14,6 +14,7 @@ from coldagent.response import Fact
 MAX_FACTS = 50
 MAX_FACT_CHARACTERS = 300
 MAX_CHARACTERS = 5000
+_MAX_SOURCES = 200
 # A model writes the topic, so it is kept too short and plain to carry an instruction.
 _TOPIC = re.compile(r"[^\W_][^\n\r<>:\[\]{}]{0,39}")
 
@@ -35,7 +36,13 @@ def checked_text(text: object) -> str:
 def with_facts(profile: UserProfile, new: Iterable[Fact]) -> UserProfile:
     """A topic's new fact replaces its old one. No other fact ever gives way."""
     facts = {fact.topic: fact for fact in profile.facts}
+    sources = list(profile.sources)
     for fact in new:
+        if fact.turn_id and (fact.topic, fact.conversation, fact.turn_id) not in sources:
+            sources.append((fact.topic, fact.conversation, fact.turn_id))
+        old = facts.get(fact.topic)
+        if old and old.text == fact.text:  # so that erasing the repeat does not lose the fact
+            continue
         facts.pop(fact.topic, None)
         facts[fact.topic] = fact
     size = sum(len(fact.topic) + len(fact.text) for fact in facts.values())
@@ -44,7 +51,7 @@ def with_facts(profile: UserProfile, new: Iterable[Fact]) -> UserProfile:
             f"This user's facts are full ({MAX_FACTS} facts, or {MAX_CHARACTERS:,} characters), so "
             "this one was not kept. Forget one that matters less first."
         )
-    return profile._replace(facts=tuple(facts.values()))
+    return profile._replace(facts=tuple(facts.values()), sources=tuple(sources[-_MAX_SOURCES:]))
 
 
 def set_fact(history: History, topic: object, text: object) -> Flow[None]:

@@ -10,15 +10,15 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
 from coldagent import notebook as display
-from coldagent.conversation.calls import Call, calls_in, with_calls
 from coldagent.conversation.log import Log, Snapshot
 from coldagent.conversation.pending_write import PendingWrite
 from coldagent.conversation.turn import StoredTurn, new_turn_id, split_turns
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, arun, run
 from coldagent.memory.policy import MemoryPolicy
+from coldagent.memory.traces import after_memory_tools
 from coldagent.memory.write_planner import Stored
-from coldagent.messages.content import sendable, with_content
+from coldagent.messages.content import sendable
 from coldagent.prompt.budget import PromptParts
 from coldagent.request import Caller, as_messages, check_size
 from coldagent.text.redaction import Redactor
@@ -47,10 +47,9 @@ class History(BaseChatMessageHistory):
 
     def save(self, pending_write: PendingWrite) -> Flow[Stored | None]:
         """Store the turns. Return None if the conversation was erased meanwhile."""
-        keys = self.policy.keys
-        if keys.learn or (keys.recall and keys.recall.tool):
+        if self.policy.keys.has_tools:
             *earlier, last = pending_write.turns
-            pending_write = replace(pending_write, turns=[*earlier, _after_memory_tools(last)])
+            pending_write = replace(pending_write, turns=[*earlier, after_memory_tools(last)])
         return self.policy.add(self.log, pending_write)
 
     def turns_from(
@@ -147,16 +146,3 @@ class History(BaseChatMessageHistory):
 
 def _flat(turns: list[StoredTurn]) -> list[BaseMessage]:
     return [message for turn in turns for message in turn.messages]
-
-
-def _after_memory_tools(turn: StoredTurn) -> StoredTurn:
-    """Make a request to forget private, and drop a search's quotes, which `delete` would miss."""
-
-    def without_quotes(call: Call) -> Call:
-        if call.name != "search_memory" or not call.result:
-            return call
-        return replace(call, result=with_content(call.result, "The results were not kept."))
-
-    forgot = any(c.name == "forget" and c.state == "done" for c in calls_in(turn.messages))
-    messages = with_calls(turn.messages, without_quotes)
-    return replace(turn, messages=messages, is_private=turn.is_private or forgot)

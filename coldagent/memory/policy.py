@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from langchain_core.messages import AIMessage
@@ -12,6 +13,7 @@ from coldagent.conversation.header import Summary
 from coldagent.conversation.holds import live
 from coldagent.conversation.log import Log, Snapshot
 from coldagent.conversation.pending_write import PendingWrite
+from coldagent.conversation.profile import UserProfile
 from coldagent.conversation.turn import StoredTurn, extended, index_of, position_in
 from coldagent.conversation.writing import change
 from coldagent.flow import Flow
@@ -163,8 +165,7 @@ class MemoryPolicy:
         if not (yield from change(log, now, plan, reread)):
             return None
         if pending_write.replaces and basis.profile.facts:
-            moved = {turn.id for turn in pending_write.turns}
-            yield from log.remove_facts_of([t for t in pending_write.replaces if t.id not in moved])
+            yield from log.change_profile(partial(_after_replace, pending_write))
         return stored
 
     def undo(self, log: Log) -> Flow[StoredTurn | None]:
@@ -209,9 +210,8 @@ class MemoryPolicy:
         snapshot = yield from read()
         written_at = position_in(turn_id)
         was_trimmed = position is None and written_at is not None and written_at < snapshot.first
-        has_facts = any(fact.turn_id == turn_id for fact in snapshot.profile.facts)
         yield from log.remove_facts(lambda fact: fact.turn_id == turn_id)
-        return (yield from change(log, snapshot, plan, read)) or was_trimmed or has_facts
+        return (yield from change(log, snapshot, plan, read)) or was_trimmed
 
     def remove_member(self, log: Log) -> Flow[None]:
         """Remove one user's part of a shared conversation."""
@@ -246,6 +246,20 @@ class MemoryPolicy:
             return False
         retention = snapshot.retention.stated_by(self.keys, snapshot.length)
         return retention.oldest_in_tokens(turns, Tokens(self.budget.counter).size) > 0
+
+
+def _after_replace(write: PendingWrite, profile: UserProfile) -> UserProfile:
+    """Replaced turns lose their facts, except those that the new question states again."""
+    gone = {turn.id for turn in write.replaces} - {turn.id for turn in write.turns}
+    new = write.turns[-1]
+    question = "" if new.is_private else " ".join(text_of(new.messages[0]).split())
+    facts = []
+    for fact in profile.facts:
+        if fact.turn_id not in gone:
+            facts.append(fact)
+        elif fact.text in question:
+            facts.append(replace(fact, turn_id=new.id))
+    return profile.with_only(facts)
 
 
 def _unsummarized(summary: Summary | None, turns: list[StoredTurn], end: int) -> list[StoredTurn]:

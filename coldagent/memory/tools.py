@@ -96,15 +96,19 @@ def _forget(topic: str) -> Flow[str]:
         topic: The fact's topic.
     """
     history = _turn().history
-    facts = {fact.topic: fact for fact in (yield from history.log.profile()).facts}
+    profile = yield from history.log.profile()
+    facts = {fact.topic: fact for fact in profile.facts}
     fact = None
     with suppress(RequestError):
         fact = facts.get(checked_topic(topic))
     if not fact:
         raise _tool_error(f"No fact has that topic. The topics are: {', '.join(facts) or 'none'}.")
-    if fact.turn_id:  # or recall would bring it back
-        with suppress(RequestError):  # its turn may have been trimmed
-            yield from make_private(history.log.at(escape(fact.conversation)), fact.turn_id)
+    sources = {(name, id_) for topic, name, id_ in profile.sources if topic == fact.topic}
+    if fact.turn_id:
+        sources.add((fact.conversation, fact.turn_id))
+    for name, turn_id in sources:  # or recall would bring it back
+        with suppress(RequestError):  # the turn may have been trimmed
+            yield from make_private(history.log.at(escape(name)), turn_id)
     yield from history.log.remove_facts(lambda each: each == fact)
     return "Forgotten."
 

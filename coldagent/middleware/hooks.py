@@ -247,7 +247,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
         if not (call := run.call_for(request.tool_call["id"])):
             return (yield from run_tool)
         steps, stand = run.transcript.current.messages, (yield from run.stand())
-        question = run.transcript.current.question
+        question = None if run.ids["is_private"] else run.transcript.current.question
         running = RunningTurn(
             run.history, run.history.redactor, stand.snapshot, run.ids["turn"], question
         )

@@ -13,6 +13,7 @@ from coldagent.conversation.log import Snapshot
 from coldagent.conversation.turn import NO_ANSWER, StoredTurn, ThreadTurn
 from coldagent.errors import RequestError
 from coldagent.memory.alignment import SentTurn
+from coldagent.memory.traces import without_quotes
 from coldagent.messages.content import blocks_of, calls_of, sendable, text_of, with_content
 from coldagent.middleware.run import Run, Stand
 from coldagent.prompt.budget import PromptParts
@@ -116,5 +117,7 @@ def _as_the_graph_has_them(
         elif sent in grouped:  # otherwise other middleware has left it out
             given = {each.name: getattr(turn, each.name) for each in fields(turn) if each.init}
             given["messages"] = [redactor.message(sendable(each)) for each in grouped[sent]]
+            if run.history.policy.keys.has_tools:
+                given["messages"] = without_quotes(given["messages"])
             turns.append(ThreadTurn(**given))
     return turns

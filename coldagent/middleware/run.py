@@ -47,6 +47,7 @@ class RunIds(TypedDict):
     retries: str | None
     """The unfinished turn with the same question, whose calls do not run again."""
     was_stored: bool
+    is_private: bool
     sent: NotRequired[tuple[int, str, int]]
     """The last prompt's length and digest, and how many steps have lost their reasoning."""
 
@@ -97,6 +98,7 @@ class Run:
             previous=earlier[-1].messages[-1].id if earlier else None,
             turn=stored.id if stored else current.turn_id or new_turn_id(snapshot.cursor.end),
             carried=carried,
+            is_private=bool(ensure_config()["configurable"].get("private")),
             retries=failed.id if failed else None,
             was_stored=bool(current.turn_id) and history.log.store.can_trim and not is_abandoned,
         )
@@ -275,6 +277,7 @@ class Run:
             messages=messages,
             status="complete" if is_answered else "interrupted",
             request=None,
+            is_private=turn.is_private or self.ids["is_private"],
             usage=sum((Usage.of(m) for m in steps if isinstance(m, AIMessage)), Usage()),
             fingerprint="" if is_answered else question_print,
             duration=0 if is_answered else round(time.time() - asked, 3),

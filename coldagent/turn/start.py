@@ -102,6 +102,7 @@ def for_question(
         state = TurnState(question, steps, len(steps))
     # A regenerated or edited turn stays private.
     is_private = request.is_private or any(each.is_private for each in (turn, *replaced[:1]))
+    is_private |= bool(config.get("configurable", {}).get("private"))
     turn = replace(turn, metadata=turn.metadata | metadata, is_private=is_private)
     pending_write = PendingWrite(snapshot, earlier, old, replaced)
     return TurnStart(
@@ -209,7 +210,9 @@ def _past(before: Snapshot, pending_write: PendingWrite, state: TurnState) -> Sn
     window_from = turns[-1].window_from if turns else None
     for part in approved_parts(pending_write.replaces, state.steps):
         turns.append(replace(part, window_from=window_from))
-    return before._replace(turns=[*turns, *pending_write.turns])
+    gone = {turn.id for turn in pending_write.replaces}
+    profile = before.profile.without_facts(lambda fact: fact.turn_id in gone)
+    return before._replace(turns=[*turns, *pending_write.turns], profile=profile)
 
 
 def _paused(
