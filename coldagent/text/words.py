@@ -60,8 +60,9 @@ def searchable(text: str) -> str:
 
 def words_in(text: str) -> list[str]:
     """The words, and also the parts of an identifier such as `loadInvoiceTotals`."""
-    if _HUMP.search(text):
-        text = " ".join([text, *_IDENTIFIER_PART.findall(" ".join(_IDENTIFIER.findall(text)))])
+    if hump := _HUMP.search(text):
+        identifiers = _IDENTIFIER.findall(text, text.rfind(" ", 0, hump.start()) + 1)
+        text = " ".join([text, *_IDENTIFIER_PART.findall(" ".join(identifiers))])
     return _WORD.findall(searchable(text))
 
 
