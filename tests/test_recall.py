@@ -29,7 +29,7 @@ from tests.support.helpers import (
         {"max_messages": 4},
         {"max_tokens": 300},
         {"max_tokens": 500, "evict_to": 150},
-        {"max_tokens": 1000, "evict_to": 990},
+        {"max_tokens": 1200, "evict_to": 1190},
     ],
 )
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ from tests.support.helpers import (
 )
 def test_recall_brings_back_the_relevant_turn_word_for_word(limits, fact, question):
     agent, _ = scripted(memory={**limits, "recall": True, "encryption_key": KEY})
-    agent.memory.history("ada").add_messages(exchanges(*FILLER[:30], fact, *FILLER[30:]))
+    agent.memory.history("ada").add_messages(exchanges(*FILLER[:10], fact, *FILLER[10:]))
     preview = agent.preview(question, "ada")
     assert f"User: {fact}\nAssistant: re: {fact}" in preview.messages[-1].text
     assert preview.messages[-1].text.endswith(question)
