@@ -24,7 +24,14 @@ def quoted(agent, question, **options):
 
 
 @pytest.mark.parametrize(
-    "line", ["Danke, das ist gut", "Merci, c'est bien", "Спасибо, это хорошо", "好的，谢谢"]
+    "line",
+    [
+        "Danke, das ist gut",
+        "Merci, c'est bien",
+        "Спасибо, это хорошо",
+        "好的，谢谢",
+        "Merci infiniment",
+    ],
 )
 def test_small_talk_recalls_nothing(line):
     assert not quoted(knowing(line, "Das Wetter ist gut"), line)

@@ -90,13 +90,18 @@ def has_subject(text: str, languages: list[str]) -> bool:
 
 def is_small_talk(text: str, languages: list[str]) -> bool:
     """Whether the text is thanks, a greeting or the like, with nothing else but function words."""
-    rest, pleasantries = small_talk.PHRASES.subn(" ", folded(text))
-    if not pleasantries or any(len(run) > 4 for run in _HIRAGANA.findall(rest)):
+    rest, thanks = small_talk.THANKS.subn(" ", folded(text))
+    rest, pleasantries = small_talk.PHRASES.subn(" ", rest)
+    if not (thanks or pleasantries) or any(len(run) > 4 for run in _HIRAGANA.findall(rest)):
         return False
     ignored = [*map(_function_words, languages or _OWN_LETTERS), small_talk.FILLERS]
-    return all(
-        _is_particles(word) or any(word in each for each in ignored) for word in words_in(rest)
-    )
+    others = [
+        word
+        for word in words_in(rest)
+        if not _is_particles(word) and not any(word in each for each in ignored)
+    ]
+    # No list holds every word that goes with thanks, as in "merci infiniment".
+    return len(others) <= (1 if thanks and "?" not in rest else 0)
 
 
 def longest_ending(root: str) -> int:

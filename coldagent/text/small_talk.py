@@ -59,4 +59,5 @@ def _any_of(phrases: str) -> str:
     return "|".join(sorted(folded(phrases).split(), key=len, reverse=True)).replace("_", " ")
 
 
+THANKS = re.compile(r"\b(?:danke?|gracias|agradezco|merci|obrigad\w+|valeu|спасибо|благодарю)\b")
 PHRASES = re.compile(rf"\b(?:{_any_of(_SPACED)})(?!\w)|{_any_of(_UNSPACED)}")
