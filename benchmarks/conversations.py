@@ -6,7 +6,8 @@ The folder holds a JSON file for each user, named `<set>-<anything>.json`:
      "questions": [{"question": "...", "evidence": [2]}]}
 
 Messages are the user's and the assistant's in turn, and `name` is optional. `evidence` counts
-messages from the start of the file.
+messages from the start of the file. `unrelated.jsonl` holds a JSON string on each line: a request
+that needs nothing of the past.
 """
 
 import json
@@ -21,6 +22,15 @@ def load(folder):
     if not files:
         raise SystemExit(f"{folder} holds no .json files.")
     return {file.stem: json.loads(file.read_bytes()) for file in files}
+
+
+def unrelated_requests(folder):
+    return [json.loads(line) for line in (folder / "unrelated.jsonl").read_bytes().splitlines()]
+
+
+def unrelated_to(user, requests):
+    """The requests, or none for a user whose own conversations they were drawn from."""
+    return requests if set(requests).isdisjoint(texts_of(user)) else []
 
 
 def set_of(name):

@@ -1,4 +1,4 @@
-"""Evidence coverage, and silence on small talk. See docs/long-conversations.md.
+"""Evidence coverage, waste, and silence on small talk. See docs/long-conversations.md.
 
 python -m benchmarks.recall FOLDER [--peers POSTGRES_URL]
 
@@ -17,7 +17,14 @@ from statistics import mean, median
 
 import toktok
 
-from benchmarks.conversations import is_covered, load, replay, set_of
+from benchmarks.conversations import (
+    is_covered,
+    load,
+    replay,
+    set_of,
+    unrelated_requests,
+    unrelated_to,
+)
 from benchmarks.recall_peers import langgraph, mem0
 from benchmarks.report import table
 from coldagent import Agent
@@ -103,6 +110,20 @@ def recalling_small_talk(recall, users):
     return lines
 
 
+def waste_cell(tokens):
+    return f"{median(tokens):,.0f}, {mean(tokens):,.0f}"
+
+
+def waste(recall, users, requests):
+    """For each set of files, the tokens that recall adds to each unrelated request."""
+    added = defaultdict(list)
+    for name, user in users.items():
+        with ours(recall, user) as ask:
+            for text in unrelated_to(user, requests):
+                added[set_of(name)].append(count(ask(text)[0]) - count(text))
+    return added
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -113,6 +134,8 @@ def main():
         lines = recalling_small_talk(MODES[name], users)
         silent = 1 - lines.total() / (len(SMALL_TALK) * len(users))
         print(f"{name}: {silent:.1%} of small talk recalls nothing. The rest: {dict(lines)}\n")
+        added = waste(MODES[name], users, unrelated_requests(options.folder))
+        print(table(["waste: median, mean", *added], [[name, *map(waste_cell, added.values())]]))
     contenders = {name: partial(ours, recall) for name, recall in MODES.items()}
     if options.peers:
         contenders["Mem0"] = partial(theirs, partial(mem0, options.peers))

@@ -265,7 +265,9 @@ def test_a_turn_does_not_recall_those_that_it_replaces():
 def test_a_new_conversation_lends_recall_its_empty_window():
     memory = {"max_tokens": 1000, "recall": {"scope": "user", "share": 0.2}}
     agent, _ = scripted(memory=memory, model_name="gpt-4o")
-    agent.memory.history("ada", "old").add_messages(exchanges(*(f"tea {n}" for n in range(400))))
+    agent.memory.history("ada", "old").add_messages(
+        exchanges(*(f"tea in pot {n}" for n in range(400)))
+    )
     assert 800 < agent.preview("tea?", "ada").tokens <= 1000
 
 

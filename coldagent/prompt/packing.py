@@ -12,6 +12,7 @@ from coldagent.text.words import folded, query_in, terms_of, words_in
 
 _FRAME_TOKENS, _HEADING_TOKENS = 25, 8
 _CHARACTERS_PER_TOKEN_AT_MOST = 8
+_PASSAGES = 3
 PASSAGE_TOKENS = 400
 
 
@@ -60,26 +61,40 @@ def _quoted(message: StoredMessage, most: int, counter: TokenCounter) -> tuple[s
 
 
 def _excerpt(message: StoredMessage, question: str, tokens: int, counter: TokenCounter) -> str:
-    """How the message begins, and the part of it that best matches the question."""
+    """How the message begins, and the parts of it that best match the question."""
     line = f"{message.speaker}: {message.text}"
     quote = counter.cut(line[: tokens * _CHARACTERS_PER_TOKEN_AT_MOST] + CUT_MARK, tokens)
-    quarter = max(1, (len(quote) - len(CUT_MARK)) // 4)
-    start = _best_start(line, quarter, set(terms_of(words_in(query_in(question))))) - quarter // 2
-    if start >= quarter + quarter // 2:  # an earlier match is in the quote already
-        piece = line[start : start + 8 * quarter]
-        quote = counter.cut(f"{line[:quarter]}{CUT_MARK}\n{piece}", tokens)
-    return framing.as_quote([quote])
+    quarter = max(2, (len(quote) - len(CUT_MARK)) // 4)
+    matches = _best_starts(line, quarter // 2, set(terms_of(words_in(query_in(question)))))
+    if max(matches, default=0) <= 3 * quarter:  # they are all in the quote already
+        return framing.as_quote([quote])
+    # The start gets a quarter of the room, and the passages share the rest.
+    spans, length = [(0, quarter)], 3 * quarter // len(matches)
+    for match in sorted(matches):
+        start = max(0, match - length // 4)
+        if start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], max(spans[-1][1], start + length)
+        else:
+            spans.append((start, start + length))
+    pieces = [line[start:end] + (CUT_MARK if end < len(line) else "") for start, end in spans]
+    return framing.as_quote(["\n".join(counter.cut_evenly(pieces, tokens))])
 
 
-def _best_start(text: str, length: int, terms: set[str]) -> int:
-    """Where the piece of `text` that best matches `terms` starts. Rare terms count for more."""
-    starts = range(0, len(text), length)
+def _best_starts(text: str, length: int, terms: set[str]) -> list[int]:
+    """Where a few pieces of `text` start, each the best match for the terms that are still left.
+
+    Rare terms count for more.
+    """
     # The pieces overlap, or a word that lies across two would be in neither.
-    pieces = [(at, folded(text[at : at + length + length // 4])) for at in starts]
-    scores: dict[int, float] = defaultdict(float)
-    for term in sorted(terms):
-        root = term.removesuffix("i") or term  # the stem of "penalty" is "penalti"
-        hits = [at for at, piece in pieces if root in piece]
-        for at in hits:
-            scores[at] += 1 / len(hits)
-    return max(starts, key=scores.__getitem__)
+    pieces = [(at, folded(text[at : at + length * 3 // 2])) for at in range(0, len(text), length)]
+    roots = sorted(term.removesuffix("i") or term for term in terms)  # "penalty" gives "penalti"
+    left = [hits for root in roots if (hits := [at for at, piece in pieces if root in piece])]
+    starts: list[int] = []
+    while left and len(starts) < _PASSAGES:
+        scores: dict[int, float] = defaultdict(float)
+        for hits in left:
+            for at in hits:
+                scores[at] += 1 / len(hits)
+        starts.append(max(sorted(scores), key=scores.__getitem__))
+        left = [hits for hits in left if starts[-1] not in hits]
+    return starts

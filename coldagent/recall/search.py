@@ -59,7 +59,7 @@ class RecallSearch:
         """The messages that are most worth `room` tokens of the prompt, best first."""
         if (question := Question.of(text, today)).is_small_talk:
             return []
-        order = partial(ranking.by_worth, room=room)
+        order = partial(ranking.by_worth, question=question, room=room)
         return (
             yield from self.find(
                 log, question, order, self.spans_conversations, past, is_within=True

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coldagent.recall.index import NO_MESSAGE, TRAITS, Floats, Ids, Index
+from coldagent.recall.repeats import varied_best
 from coldagent.text import english, languages, relative_dates
 from coldagent.text.first_person import is_first_person
 from coldagent.text.words import folded, query_in, terms_of, words_in
@@ -86,7 +87,7 @@ def signals_of(index: Index, question: Question, similarity: Floats | None) -> S
     words, term_bits, rarities = _word_scores(index, terms or question.terms)
     on_day, soon_after = _dated(index, question)
     seeds: list[Any] = [
-        _best(words),
+        varied_best(index, words, _SEEDS),
         _best((on_day | soon_after & bool(question.terms)) * (0.1 + words)) if on_day.ndim else [],
     ]
     seeds.append([] if similarity is None else _best(similarity - 0.5))
