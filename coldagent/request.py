@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, tzinfo
 from enum import Enum
+from numbers import Integral
 from types import MappingProxyType
 from typing import Any, ClassVar, Final, Self, TypedDict
 from uuid import UUID
@@ -96,6 +97,8 @@ class TurnOptions(TypedDict, total=False):
 
 def id_text(value: object, what: str) -> str:
     """The one spelling of an id, so that 42 from a database and "42" from a URL agree."""
+    if isinstance(value, Integral) and not isinstance(value, int):  # such as numpy's integers
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, Id):
         kind = "None" if value is None else type(value).__name__
         raise RequestError(f"The {what} must be a non-blank str, an int or a UUID, not {kind}.")

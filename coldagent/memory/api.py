@@ -10,7 +10,7 @@ from coldagent.conversation.header import ConversationHeader
 from coldagent.conversation.profile import fact_to_json
 from coldagent.errors import ConfigError, RequestError, StoreError
 from coldagent.flow import Flow, async_form, sync_form
-from coldagent.memory import facts, transcript
+from coldagent.memory import facts, forking, transcript
 from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
@@ -59,6 +59,14 @@ class Memory(Administration):
                     break
         if not ((yield from history.policy.delete(log, id_)) or noted):
             raise transcript.unknown_turn()
+
+    def _fork(
+        self, turn_id: str, user_id: UserId = OMITTED, conversation: Id | None = None, *, to: Id
+    ) -> Flow[None]:
+        """Copy a conversation, up to and with that turn, into the new conversation `to`."""
+        target = self.history(user_id, id_text(to, "conversation"))
+        source = self.history(user_id, conversation)
+        return forking.fork(source, id_text(turn_id, "turn id"), target)
 
     def _facts(self, user_id: UserId = OMITTED) -> Flow[list[Fact]]:
         """What is known about the user, oldest first."""
@@ -224,6 +232,7 @@ class Memory(Administration):
     delete, adelete = sync_form(_delete), async_form(_delete)
     facts, afacts = sync_form(_facts), async_form(_facts)
     set_fact, aset_fact = sync_form(_set_fact), async_form(_set_fact)
+    fork, afork = sync_form(_fork), async_form(_fork)
     undo, aundo = sync_form(_undo), async_form(_undo)
     clear, aclear = sync_form(_clear), async_form(_clear)
     conversations, aconversations = sync_form(_conversations), async_form(_conversations)

@@ -1,0 +1,81 @@
+"""Copying the start of a conversation into a new one."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from coldagent import RequestError
+from coldagent.testing import ScriptedChatModel, tool_call
+from tests.support.helpers import KEY, scripted
+
+
+def questions(agent, conversation=None):
+    return [turn.messages[0].text for turn in agent.memory.turns("ada", conversation)]
+
+
+def test_a_fork_goes_its_own_way(store_url, name):
+    agent, _ = scripted(memory={"persistent_store": store_url, "encryption_key": KEY}, name=name)
+    ids = [agent.chat(said, "ada", metadata={"n": 1}).turn_id for said in ("a", "b", "c")]
+    asyncio.run(agent.memory.afork(ids[1], "ada", to="other"))
+    agent.chat("d", "ada", conversation="other")
+    assert (questions(agent), questions(agent, "other")) == (["a", "b", "c"], ["a", "b", "d"])
+    copy = agent.memory.turns("ada", "other")[0]
+    assert (copy.id in ids, copy.metadata) == (False, {"n": 1})
+    with pytest.raises(RequestError, match="has turns already"):
+        agent.memory.fork(ids[0], "ada", to="other")
+    with pytest.raises(RequestError, match="no turn with that id"):
+        agent.memory.fork(ids[0], "bob", to="other")
+    assert questions(agent, "other") == ["a", "b", "d"]
+    agent.memory.clear("ada", "other")
+    agent.memory.fork(ids[0], "ada", to="other")
+    assert questions(agent, "other") == ["a"]
+
+
+def test_a_waiting_call_can_be_approved_only_in_the_original():
+    paid = []
+
+    def refund() -> str:
+        """Refund the order."""
+        paid.append(1)
+        return "Paid."
+
+    agent, _ = scripted([tool_call("refund"), "Done."], tools=[refund], needs_approval="refund")
+    response = agent.chat("Refund me", "ada")
+    answers = {response.pending[0].id: True}
+    agent.memory.fork(response.turn_id, "ada", to="other")
+    assert agent.memory.pending("ada", "other") == []
+    with pytest.raises(RequestError):
+        agent.resume(answers, "ada", conversation="other")
+    agent.resume(answers, "ada")
+    assert paid == [1]
+
+
+def test_a_private_turn_stays_private():
+    agent, _ = scripted(memory={"recall": True})
+    turn_id = agent.chat("My diagnosis is gout", "ada", private=True).turn_id
+    agent.memory.fork(turn_id, "ada", to="other")
+    (copy,) = [c for c in agent.memory.export("ada")["conversations"] if c["name"] == "other"]
+    assert [turn["private"] for turn in copy["turns"]] == [True]
+
+
+def test_a_fork_has_no_summary_of_later_turns():
+    summarizer = ScriptedChatModel(replies=[f"Summary {n}." for n in range(30)])
+    memory = {"max_messages": 4, "keep_messages": "all", "summarize": {"chat_model": summarizer}}
+    agent, _ = scripted(memory=memory)
+    ids, prompts = [], []
+    for number in range(8):
+        ids.append(agent.chat(f"Question {number}", "ada").turn_id)
+        prompts.append(agent.preview("next", "ada").messages)
+    assert "Summary" in prompts[-1][0].text
+    for at in (0, 7):
+        agent.memory.fork(ids[at], "ada", to=at)
+        assert agent.preview("next", "ada", conversation=at).messages == prompts[at]
+
+
+def test_an_id_may_be_a_numpy_integer():
+    agent, _ = scripted(memory={})
+    agent.chat("Hi", np.int64(7), conversation=np.uint8(2))
+    assert agent.memory.conversations(7) == ["2"]
+    with pytest.raises(RequestError, match="not bool"):
+        agent.chat("Hi", np.True_)
