@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from coldagent.response import ChatResponse, ToolExecution
+    from coldagent.response import ChatResponse, ToolExecution, Usage
 
 
 class ColdAgentError(Exception):
@@ -25,6 +25,9 @@ class ColdAgentError(Exception):
 
     tool_execution_requests: Sequence[ToolExecution] = ()
     """The tool calls that the turn had handled before it failed."""
+
+    usage: Usage | None = None
+    """The tokens that the turn had spent before it failed. None if no turn had begun."""
 
 
 class ConfigError(ColdAgentError):

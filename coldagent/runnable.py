@@ -34,6 +34,7 @@ from coldagent.messages.content import calls_of, text_of
 from coldagent.providers.dialect import Dialect, chat_models_in
 from coldagent.providers.resolve import resolve_model
 from coldagent.request import as_messages
+from coldagent.turn.tracing import labelled
 from coldagent.turn.with_history import SESSION_SPECS, ids_in
 from coldagent.turn.wrapped import WrappedTurn
 
@@ -50,6 +51,7 @@ class RunnableWithMemory(RunnableWithMessageHistory):
 
     _scope: MemoryScope
     _id_keys: list[str]
+    _agent_name: str
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class RunnableWithMemory(RunnableWithMessageHistory):
             output_messages_key=output_messages_key,
         )
         self._scope, self._id_keys = scope, id_keys
+        self._agent_name = name or "RunnableWithMemory"
 
     @property
     def memory(self) -> Memory:
@@ -130,7 +133,7 @@ class RunnableWithMemory(RunnableWithMessageHistory):
         ids = [given[key] for key in self._id_keys]
         needs_user = self._scope.keys.per_user is not False
         given["message_history"] = self.get_session_history(*(ids or ids_in(config, needs_user)))
-        return config
+        return labelled(config, self._agent_name, given["message_history"])
 
     def _begin(self, value: Any, config: RunnableConfig) -> Flow[tuple[Any, _Store]]:
         """The runnable's input, and the function that stores its output."""

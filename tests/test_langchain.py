@@ -88,7 +88,8 @@ def test_callbacks_see_one_nested_run_tree(way):
     chain = (PROMPT | agent).with_config(callbacks=[collector], **as_user("ada"))
     result = getattr(chain, way)({"language": "Dutch", "text": "1 + 1"})
     asyncio.run(result) if way == "ainvoke" else list(result)
-    turn = {"helper": ["shelf", "ScriptedChatModel", "add", "ScriptedChatModel"]}
+    model, write = "ScriptedChatModel", "write_memory"
+    turn = {"helper": ["read_memory", "shelf", model, write, "add", write, model, write]}
     assert [tree(run) for run in collector.traced_runs] == [
         {"RunnableSequence": ["ChatPromptTemplate", turn]}
     ]

@@ -17,6 +17,7 @@ from coldagent.conversation.profile import UserProfile
 from coldagent.conversation.turn import StoredTurn, extended, index_of, position_in
 from coldagent.conversation.writing import change
 from coldagent.flow import Flow
+from coldagent.memory.spans import span
 from coldagent.memory.summary import Summarizer
 from coldagent.memory.write_planner import Stored, WritePlanner, header_cut_at
 from coldagent.messages.content import text_of
@@ -61,7 +62,8 @@ class MemoryPolicy:
                 return parts, prompt
         question = text_of(parts.question[-1])
         room = budget.max_tokens or budget.recall_tokens
-        found = yield from recall_search.recall(log, past, question, room, parts.today)
+        search = recall_search.recall(log, past, question, room, parts.today)
+        found = yield from span("recall", search, lambda found: {"messages_found": len(found)})
         parts = parts._replace(found=found, conversation=unescape(log.address.conversation))
         return parts, budget.prompt(parts)
 
@@ -86,7 +88,7 @@ class MemoryPolicy:
             at = index_of(before, snapshot.turns)
             return at >= 0 and self._covers(snapshot.before(at))
 
-        return log.snapshot(self._first_read, suffices)
+        return span("read_memory", log.snapshot(self._first_read, suffices), _read_counts)
 
     def missing_summaries(
         self, past: Snapshot, batches: int, config: RunnableConfig
@@ -137,6 +139,17 @@ class MemoryPolicy:
 
     def add(self, log: Log, pending_write: PendingWrite) -> Flow[Stored | None]:
         """Store the turns. Return None if the conversation was erased meanwhile."""
+        return span(
+            "write_memory",
+            self._add(log, pending_write),
+            lambda stored: {
+                "stored": stored is not None,
+                "status": pending_write.turns[-1].status,
+                "new_summaries": len(pending_write.summaries),
+            },
+        )
+
+    def _add(self, log: Log, pending_write: PendingWrite) -> Flow[Stored | None]:
         basis, stored = pending_write.basis, None
         rewritten = filter(None, (*pending_write.replaces[:1], pending_write.continues))
         oldest = min(rewritten, key=lambda turn: turn.start, default=None)
@@ -246,6 +259,15 @@ class MemoryPolicy:
             return False
         retention = snapshot.retention.stated_by(self.keys, snapshot.length)
         return retention.oldest_in_tokens(turns, Tokens(self.budget.counter).size) > 0
+
+
+def _read_counts(snapshot: Snapshot) -> dict[str, object]:
+    return {
+        "messages_stored": snapshot.length,
+        "turns_read": len(snapshot.turns),
+        "facts": len(snapshot.profile.facts),
+        "has_summary": snapshot.header.summary is not None,
+    }
 
 
 def _after_replace(write: PendingWrite, profile: UserProfile) -> UserProfile:

@@ -34,9 +34,10 @@ from coldagent.turn.recorder import SUMMARY_CALLS, Recorder
 from coldagent.turn.schema import parse_schema
 from coldagent.turn.start import TurnStart, for_answers, for_question, without_history
 from coldagent.turn.stop import Stop
+from coldagent.turn.stopwatch import Stopwatch
 from coldagent.turn.stored_form import StoredForm
 from coldagent.turn.tool_rounds import ToolRounds
-from coldagent.turn.tracing import traced, unstreamed
+from coldagent.turn.tracing import labelled, traced, unstreamed
 
 logger = logging.getLogger("coldagent")
 
@@ -66,13 +67,14 @@ class Engine:
         self._parent: ParentTurn | None = None
         self._replies: list[AIMessage] = []
         self._executions: list[ToolExecution] = []
+        self._stopwatch = Stopwatch()
 
     def run(self, *, streaming: bool, stop: Stop | None = None) -> Emitting[Output, ChatResponse]:
         start = partial(self._run_and_notify, streaming=streaming, stop=stop)
+        name = self._blueprint.name
+        config = labelled(self._config, name, self._history, self._blueprint.remembers)
         try:
-            return (
-                yield from traced(self._blueprint.name, self._request.messages, self._config, start)
-            )
+            return (yield from traced(name, self._request.messages, config, start))
         except (CancelledError, KeyboardInterrupt):
             if self._recorder:
                 yield from shielded(self._recorder.after_cancellation())
@@ -92,11 +94,18 @@ class Engine:
         self._parent = parent_in(config)
         if self._parent:
             self._redactor += self._parent.redactor
+        outcome = "abandoned"
+        self._stopwatch.begin("prepare")
         try:
             response = yield from self._answer_and_store(
                 config, streaming or handler is not None, stop
             )
+            outcome = "waiting" if response.pending else "answered"
         except Exception as error:
+            outcome = type(error).__name__
+            # Another library's error may have a `usage` of its own.
+            if isinstance(getattr(error, "usage", None), Usage | None):
+                error.__dict__["usage"] = self._usage
             if self._executions:
                 error.__dict__["tool_execution_requests"] = self._executions
                 names = ", ".join(execution.name for execution in self._executions)
@@ -105,6 +114,8 @@ class Engine:
                 yield from notify(handler.on_error, error)
             raise
         finally:
+            if logger.isEnabledFor(logging.DEBUG):
+                self._log(outcome)
             if self._parent:
                 self._parent.replies.extend(self._replies)
         try:
@@ -114,6 +125,27 @@ class Engine:
             logger.error("on_complete_response raised %s.", type(error).__name__)
         yield response
         return response
+
+    @property
+    def _usage(self) -> Usage:
+        return sum(map(Usage.of, self._replies), Usage())
+
+    def _log(self, outcome: str) -> None:
+        """Write the turn's one debug line, which has no text and does not name the user."""
+        facts: dict[str, object] = {"agent": self._blueprint.name, "outcome": outcome}
+        if self._recorder and self._blueprint.remembers:
+            past, prompt = self._start.past, self._loop.prompt
+            facts |= {
+                "turn_id": self._start.turn.id,
+                "stored": past.length,
+                "window": len(prompt.window.messages),
+                "recalled": len(prompt.recalled),
+                "facts": len(past.profile.facts),
+                "has_summary": bool(self._loop.parts.summary),
+            }
+        facts |= {"model_replies": len(self._replies), "tool_calls": len(self._executions)}
+        facts |= vars(self._usage) | self._stopwatch.milliseconds()
+        logger.debug("Turn: %s", " ".join(f"{name}={value}" for name, value in facts.items()))
 
     def _answer_and_store(
         self, config: RunnableConfig, streaming: bool, stop: Stop | None
@@ -128,6 +160,7 @@ class Engine:
             with suppress(StaleError):  # another request has answered another call meanwhile
                 stored = yield from recorder.finish(None, "interrupted", config)
                 return self._response(waiting(""), stored)
+        self._stopwatch.begin("answer")
         ending = None
         resumes = len(loop.state.steps) > loop.state.inherited
         try:
@@ -137,6 +170,7 @@ class Engine:
                     break
                 self._loop, resumes = (yield from self._new_loop(config)), False
                 recorder.hand_to(self._loop.blueprint)
+            self._stopwatch.begin("store")
             has_text = ending.status != "interrupted" and text_of(ending.message)
             finish = partial(recorder.finish, ending.message if has_text else None, ending.status)
             stored = yield from unstreamed(config, finish)
@@ -155,6 +189,8 @@ class Engine:
     def _prepare(self, config: RunnableConfig, writes: bool) -> Flow[tuple[AgentLoop, Recorder]]:
         blueprint, history = self._blueprint, self._history
         start = self._start = yield from self._find_start(config, writes)
+        if writes and blueprint.remembers:
+            config["metadata"]["turn_id"] = start.turn.id
         if graph.task_in(config):
             start.state = paused.take(history.log.address, self._pause_key(config)) or start.state
         summary_calls = (yield from self._summarize_gap(config)) if writes else 0

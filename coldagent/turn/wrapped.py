@@ -74,6 +74,7 @@ class WrappedTurn:
             start = yield from for_question(
                 history, request, history.redactor, self._config, writes=True
             )
+        self._config["metadata"]["turn_id"] = start.turn.id
         parts = PromptParts(
             question=start.state.question,
             today=start.request.today,
