@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from datetime import datetime
 from functools import cache
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_SHOWN_CHARACTERS = 20_000
 MAX_SHOWN_MESSAGES = 200
+_MAX_CELL_CHARACTERS = 500
 _REDRAW_SECONDS = 0.1
 # Translucent colours over the notebook's own work in light and dark themes alike.
 _ROLES = {
@@ -24,6 +26,17 @@ _ROLES = {
     "ai": ("Assistant", "52,168,83"),
     "tool": ("Tool", "240,160,0"),
 }
+_PARTS = {
+    "persona": "150,150,150",
+    "facts": "214,92,170",
+    "summary": "150,110,230",
+    "window": "66,133,244",
+    "passages": "0,172,193",
+    "recalled": "52,168,83",
+    "tools": "240,160,0",
+    "question": "229,83,61",
+}
+_CELL = "text-align:left;vertical-align:top;padding:2px 6px"
 _SMALL = "font-size:.85em;opacity:.75"
 _VERBATIM = "white-space:pre-wrap;overflow-wrap:anywhere"
 
@@ -62,16 +75,56 @@ def history_html(
     )
 
 
-def preview_html(messages: Sequence[BaseMessage], tokens: int, limit: int | None) -> str:
-    if not limit:
-        return _frame(_caption(f"{tokens:,} tokens"), _transcript(messages))
-    share = min(100.0, 100 * tokens / limit)
-    bar = (
-        '<div style="height:8px;margin:4px 0 8px;background:rgba(150,150,150,.3)">'
-        f'<div style="height:8px;width:{share:.0f}%;background:rgb(66,133,244)"></div></div>'
+def preview_html(
+    sections: Sequence[tuple[str, BaseMessage]],
+    parts: Mapping[str, int],
+    left_out: Sequence[str],
+    tokens: int,
+    limit: int | None,
+) -> str:
+    """`sections` are the prompt's pieces in order, each with the name of its part."""
+    whole, bar, legend = max(limit or 0, tokens, 1), "", ""
+    for part, count in parts.items():
+        colour = f"rgb({_PARTS[part]})"
+        bar += f'<div style="width:{100 * count / whole:.1f}%;background:{colour}"></div>'
+        legend += (
+            '<span style="margin-right:1em;display:inline-block">'
+            f'<span style="color:{colour}">■</span> {part} {count:,}</span> '
+        )
+    track = "display:flex;height:12px;margin:4px 0;background:rgba(150,150,150,.2)"
+    cards = []
+    for part, message in sections:
+        speaker, _ = _ROLES.get(message.type, _ROLES["system"])
+        cards.append(_box(_PARTS[part], _caption(f"{part} · {speaker}") + _body(message)))
+    if (hidden := len(cards) - MAX_SHOWN_MESSAGES) > 0:  # the first and last parts stay visible
+        half = MAX_SHOWN_MESSAGES // 2
+        cards[half : half + hidden] = [_caption(f"{hidden:,} messages not shown")]
+    return _frame(
+        _caption(f"{tokens:,} of {limit:,} tokens" if limit else f"{tokens:,} tokens"),
+        f'<div style="{track}">{bar}</div><div style="font-size:.85em">{legend}</div>',
+        *map(_caption, left_out),
+        *cards,
     )
-    caption = _caption(f"{tokens:,} of {limit:,} tokens")
-    return _frame(caption, bar, _transcript(messages))
+
+
+def table_html(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    heads = "".join(f'<th style="{_CELL}">{escape(name)}</th>' for name in columns)
+    body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows[:MAX_SHOWN_MESSAGES])
+    hidden = len(rows) - MAX_SHOWN_MESSAGES
+    return _frame(
+        f'<table style="margin-left:0;font-size:.85em"><thead><tr>{heads}</tr></thead>',
+        f"<tbody>{body}</tbody></table>",
+        _caption(f"{hidden:,} more rows not shown") if hidden > 0 else "",
+    )
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        value = f"{value:%Y-%m-%d %H:%M %Z}"
+    text = "" if value is None else _shortened(str(value), _MAX_CELL_CHARACTERS)
+    # Short values stay on one line, which leaves the wrapping to the columns of text.
+    wrap = f"{_VERBATIM};min-width:12em" if len(text) > 32 else "white-space:nowrap"
+    return f'<td style="{_CELL};{wrap}">{escape(text)}</td>'
 
 
 def settings_html(title: str, settings: Mapping[str, object]) -> str:
@@ -125,9 +178,12 @@ def _body(message: BaseMessage) -> str:
 
 def _card(role: str, body: str, titled: bool = False) -> str:
     title, colour = _ROLES.get(role, _ROLES["system"])
-    heading = _caption(title) if titled else ""
+    return _box(colour, _caption(title) + body if titled else body)
+
+
+def _box(colour: str, body: str) -> str:
     style = f"border-left:3px solid rgb({colour});background:rgba({colour},.09)"
-    return f'<div style="{style};padding:4px 10px;margin:4px 0">{heading}{body}</div>'
+    return f'<div style="{style};padding:4px 10px;margin:4px 0">{body}</div>'
 
 
 def _details(summary: str, body: str) -> str:
@@ -158,9 +214,9 @@ def _renderer() -> MarkdownIt:
     return MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
 
 
-def _shortened(text: str) -> str:
-    more = len(text) - MAX_SHOWN_CHARACTERS
-    return f"{text[:MAX_SHOWN_CHARACTERS]}… ({more:,} more characters)" if more > 0 else text
+def _shortened(text: str, most: int = MAX_SHOWN_CHARACTERS) -> str:
+    more = len(text) - most
+    return f"{text[:most]}… ({more:,} more characters)" if more > 0 else text
 
 
 def _json(value: Any) -> str:

@@ -59,6 +59,12 @@ def test_commands_in_a_piped_chat_then_the_memory_commands(bot):
     assert coldagent("memory", "forget", *ada) == (1, "", "Error: Nothing is stored for ada.\n")
 
 
+def test_why_explains_the_last_prompt(bot, provider):
+    code, out, error = coldagent("chat", "--config", "bot.yaml", stdin="/why\none\ntwo\n/why\n")
+    assert (code, error, len(provider.requests)) == (0, "Nothing to explain yet.\n", 2)
+    assert re.search(r"tokens\.\n  window +\d+ #+\n  question +\d+ #+\n$", out)
+
+
 def test_store_replaces_only_the_files_store(bot):
     assert coldagent("chat", "--config", "bot.yaml", "--store", "sqlite:///other.db", "hi")[0] == 0
     assert [file.name for file in Path().glob("*.db")] == ["other.db"]

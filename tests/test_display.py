@@ -1,7 +1,9 @@
 """Notebook displays."""
 
+import copy
 import inspect
 import pydoc
+import re
 from html.parser import HTMLParser
 
 from langchain_core.documents import Document
@@ -59,7 +61,62 @@ def test_a_history_marks_its_window_and_a_preview_its_budget():
     assert ("re: b" in older, "re: c" in window) == (True, True)
     preview = Page(agent.preview("hi"))
     assert "32 of 40 tokens" in preview.text
-    assert any("width:80%" in value for value in preview.values)
+    widths = re.findall(r"width:([\d.]+)%", " ".join(preview.values))
+    assert sum(map(float, widths)) == 80
+
+
+def test_a_preview_accounts_for_every_token_and_says_what_it_lacks():
+    def echo(text: str) -> str:
+        return text
+
+    passages = RunnableLambda(lambda query: [Document("Cats purr."), Document("long " * 900)])
+    summarize = {"chat_model": ScriptedChatModel(["They chatted."] * 50)}
+    memory = {"max_tokens": 800, "recall": True, "summarize": summarize}
+    agent, _ = scripted(memory=memory, tools=[echo], retriever=passages, model_name="gpt-4o")
+    agent.system_message("Be brief.")
+    agent.memory.set_fact("home", "Lives in Porto", "ada")
+    said = ["My cat is called Miso.", *(f"Tell me about the number {n}." for n in range(40))]
+    agent.memory.history("ada").add_messages(exchanges(*said))
+    preview = agent.preview("What is my cat called?", "ada")
+    names = ["persona", "facts", "summary", "window", "passages", "recalled", "tools", "question"]
+    assert (list(preview.parts), sum(preview.parts.values())) == (names, preview.tokens)
+    assert 10 <= preview.parts["question"] <= 16
+    older, passage = preview.left_out
+    assert "outside the window" in older
+    assert passage == "Passages that did not fit: 1 of 2."
+    text = Page(preview).text
+    assert all(each in text for each in (older, "facts · User", "recalled · User", "Miso"))
+
+
+def test_a_preview_tells_of_trimmed_and_abridged_turns_but_not_cleared_ones():
+    agent, _ = scripted(memory={"max_tokens": 200})
+    for number in range(30):
+        agent.chat(f"Question {number}")
+    assert "Recall is off, so none of them is quoted." in agent.preview("hi").left_out
+    agent.memory.clear()
+    agent.chat("Hello")
+    assert agent.preview("hi").left_out == []
+    agent.memory.history().add_messages(exchanges("word " * 400))
+    assert "Turns in the window that were abridged: 1." in agent.preview("hi").left_out
+
+
+def test_lists_from_memory_are_tables_and_frames():
+    agent, _ = scripted(memory={"recall": True})
+    memory, said = agent.memory, "<script>alert(1)</script> secret"
+    assert list(memory.facts("ada").to_frame().columns[:2]) == ["topic", "text"]
+    agent.chat(said, "ada")
+    memory.set_fact("note", said, "ada")
+    for listing, column in [
+        (memory.search("secret", "ada"), "text"),
+        (memory.recent("ada"), "title"),
+        (memory.turns("ada"), "question"),
+        (memory.facts("ada"), "text"),
+    ]:
+        page = Page(listing)
+        assert (said in page.text, "script" in page.tags) == (True, False)
+        assert listing == list(listing) == copy.deepcopy(listing)
+        assert "secret" not in repr(listing)
+        assert said in listing.to_frame()[column].tolist()
 
 
 def test_help_shows_a_methods_real_name_and_result():

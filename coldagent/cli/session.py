@@ -5,6 +5,7 @@ import sys
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from textwrap import shorten
 
 import click
 
@@ -21,7 +22,11 @@ from coldagent.messages.content import ran_out_of_tokens
 from coldagent.request import RequestLike, UserId
 from coldagent.response import PendingCall
 
-_HELP = "/new starts a conversation, /undo removes the last turn, /history shows it, /exit leaves."
+_BAR_WIDTH = 30
+_HELP = (
+    "/new starts a conversation, /undo removes the last turn, /history shows it, "
+    "/why explains the last prompt, /exit leaves."
+)
 
 
 @dataclass
@@ -87,11 +92,34 @@ class Session:
                 print_notice("Removed the last turn." if undone else "Nothing to undo.")
             case "/history":
                 print_transcript(memory.history(self.user, conversation=self.conversation).messages)
+            case "/why":
+                self._explain_last_prompt()
             case command if command.startswith("/") and command[1:].isalpha():
                 raise RequestError(f"Unknown command. {_HELP}")
             case message:
                 self.say(message)
         return True
+
+    def _explain_last_prompt(self) -> None:
+        """Prompts are not stored, so this builds the last question's prompt again."""
+        turns = self.agent.memory.turns(self.user, self.conversation, limit=1)
+        if not turns:
+            print_notice("Nothing to explain yet.")
+            return
+        preview = self.agent.preview(
+            turns[0].messages[0], self.user, conversation=self.conversation, replace=turns[0].id
+        )
+        limit = f" of {preview.max_tokens:,}" if preview.max_tokens else ""
+        click.echo(
+            f"Asked again now, the last question would send {preview.tokens:,}{limit} tokens."
+        )
+        for part, tokens in preview.parts.items():
+            bar = "#" * round(_BAR_WIDTH * tokens / preview.tokens)
+            click.echo(f"  {part:<9}{tokens:>8,} {bar}")
+        for hit in preview.recalled:
+            click.echo(f"Recalled: {printable(shorten(hit.text, 200))}")
+        for note in preview.left_out:
+            click.echo(note)
 
 
 def _answers_to(pending: list[PendingCall]) -> RequestLike | None:

@@ -15,7 +15,7 @@ from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
 from coldagent.request import OMITTED, Id, UserId, id_text
-from coldagent.response import Conversation, Fact, PendingCall, SearchHit, Turn
+from coldagent.response import Conversation, Fact, Listing, PendingCall, SearchHit, Turn
 from coldagent.stores.codec import FORMAT
 from coldagent.stores.contract import EVERYTHING, SHARED, escape, unescape
 
@@ -70,7 +70,7 @@ class Memory(Administration):
 
     def _facts(self, user_id: UserId = OMITTED) -> Flow[list[Fact]]:
         """What is known about the user, oldest first."""
-        return list((yield from self._scope.history(user_id).log.profile()).facts)
+        return Listing(Fact, (yield from self._scope.history(user_id).log.profile()).facts)
 
     def _set_fact(self, topic: str, text: str | None, user_id: UserId = OMITTED) -> Flow[None]:
         """Set the user's fact on a topic, or remove it with None."""
@@ -106,7 +106,7 @@ class Memory(Administration):
             found.append(
                 (yield from transcript.describe(self._scope.history(user_id, unescape(name))))
             )
-        return found
+        return Listing(Conversation, found)
 
     def _set_title(
         self, title: str, user_id: UserId = OMITTED, conversation: Id | None = None
@@ -123,7 +123,8 @@ class Memory(Administration):
         limit: int | None = None,
     ) -> Flow[list[Turn]]:
         """The newest `limit` turns before the one with the id `before`, oldest first."""
-        return transcript.page_of(self.history(user_id, conversation).log, before, _count(limit))
+        log = self.history(user_id, conversation).log
+        return Listing(Turn, (yield from transcript.page_of(log, before, _count(limit))))
 
     def _annotate(
         self,
@@ -144,7 +145,7 @@ class Memory(Administration):
         found = yield from self._scope.recall_search.search(
             self.history(user_id).log, query, _count(limit)
         )
-        return [each.as_hit() for each in found]
+        return Listing(SearchHit, (each.as_hit() for each in found))
 
     def _pending(
         self, user_id: UserId = OMITTED, conversation: Id | None = None

@@ -74,6 +74,15 @@ class PromptParts(NamedTuple):
         return self._replace(turns=turns, steps=steps)
 
 
+class Prefaces(NamedTuple):
+    """The prefaces are the framed texts that a prompt puts in front of the user's messages."""
+
+    facts: str
+    summary: str
+    passages: str
+    recalled: str
+
+
 class Prompt(NamedTuple):
     """A prompt holds the messages for one model call, and records what was chosen for them."""
 
@@ -84,6 +93,8 @@ class Prompt(NamedTuple):
     recalled: list[framing.StoredMessage]
     window: Window
     edge: WindowEdge
+    prefaces: Prefaces
+    facts_sent: int
 
 
 class WindowEdge(NamedTuple):
@@ -172,7 +183,7 @@ class Budget:
         question_size = measure.cost(parts.question) + measure.of_text(parts.instruction)
         system, room = self._system(parts, self.limit - question_size)
 
-        facts = self._facts(parts.facts, room // 3) if parts.facts else ""
+        facts, facts_sent = self._facts(parts.facts, room // 3) if parts.facts else ("", 0)
         room -= measure.of_text(facts)
 
         summary = framing.framed_summary(parts.summary)
@@ -211,6 +222,8 @@ class Budget:
             recalled=[message for message, _ in quoted],
             window=window,
             edge=WindowEdge(oldest, next_room),
+            prefaces=Prefaces(facts, summary, passages, recalled),
+            facts_sent=facts_sent,
         )
 
     def smaller(self, parts: PromptParts, refused: Prompt) -> Iterator[Prompt]:
@@ -294,11 +307,11 @@ class Budget:
         system: list[BaseMessage] = [SystemMessage(text)] if text else []
         return system, self._checked(room - measure.cost(system))
 
-    def _facts(self, facts: Sequence[Fact], room: int) -> str:
-        """The newest facts that fit."""
+    def _facts(self, facts: Sequence[Fact], room: int) -> tuple[str, int]:
+        """The newest facts that fit, framed, and how many they are."""
         while self.measure.of_text(text := framing.framed_facts(facts)) > room:
             facts = facts[1:]
-        return text
+        return text, len(facts)
 
     def _next_room(self, room: int, question_size: int, summary_size: int) -> int:
         """Estimate the next prompt's room for history, given the `room` beside this question."""

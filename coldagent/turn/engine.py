@@ -22,6 +22,7 @@ from coldagent.flow import Emitting, Flow, run, shielded
 from coldagent.memory.history import History
 from coldagent.memory.tools import RunningTurn
 from coldagent.messages.content import finish_reason, text_of
+from coldagent.prompt.explaining import preview_of
 from coldagent.request import Request
 from coldagent.response import ChatResponse, Preview, ToolExecution, Usage
 from coldagent.turn import graph
@@ -82,10 +83,9 @@ class Engine:
 
     def preview(self) -> Flow[Preview]:
         loop, _ = yield from self._prepare(self._config or {}, writes=False)
-        budget, prompt = self._history.policy.budget, loop.prompt
-        messages = [message.model_copy(deep=True) for message in prompt.messages]
-        recalled = [message.as_hit() for message in prompt.recalled]
-        return Preview(messages, budget.tokens(loop.parts, prompt), budget.max_tokens, recalled)
+        past = self._start.past
+        has_older = past.start > past.first or (past.first > 0 and past.length > 0)
+        return preview_of(self._history.policy.budget, loop.parts, loop.prompt, has_older)
 
     def _run_and_notify(
         self, config: RunnableConfig, streaming: bool, stop: Stop | None
