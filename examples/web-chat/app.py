@@ -3,21 +3,29 @@
 import asyncio
 import json
 import logging
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import Body, Depends, FastAPI, Request, Response
+from fastapi import Body, Depends, FastAPI, Query, Request, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from langchain_core.exceptions import ModelError
 from starlette.types import Receive, Scope, Send
 
-from coldagent import Agent, AsyncChatStream, Caller, ColdAgentError, RequestError, Turn
+from coldagent import (
+    Agent,
+    AsyncChatStream,
+    Caller,
+    ColdAgentError,
+    MessageTooLargeError,
+    RequestError,
+    Turn,
+)
 
 PAGE_SIZE = 20
+NEEDS_APPROVAL = ["refund"]
 Json = dict[str, Any]
 
 
@@ -40,7 +48,7 @@ agent = Agent(
         "keep_messages": "all",
     },
     tools=[order_status, refund],
-    needs_approval=["refund"],
+    needs_approval=NEEDS_APPROVAL,
 )
 memory = agent.memory
 
@@ -58,46 +66,31 @@ CONTEXT = {"currency": "EUR"}  # For tools only. A real app passes the request's
 
 
 @app.get("/api/chats")
-async def chats(user: User) -> list[Json]:
-    recent = await memory.arecent(user, limit=100)
-    return [{"name": chat.name, "title": chat.title} for chat in recent]
+async def chats(user: User, limit: Annotated[int, Query(gt=0)] = 50) -> Json:
+    recent = await memory.arecent(user, limit=limit + 1)
+    return {
+        "more": len(recent) > limit,
+        "chats": [{"name": chat.name, "title": chat.title} for chat in recent[:limit]],
+    }
 
 
 @app.get("/api/chats/{chat}")
 async def transcript(chat: str, user: User, before: str | None = None) -> Json:
     turns = await memory.aturns(user, chat, before=before, limit=PAGE_SIZE + 1)
-    return {
-        "more": len(turns) > PAGE_SIZE,
-        "pending": [asdict(call) for call in await memory.apending(user, chat)],
-        "turns": [
-            {
-                "id": turn.id,
-                "time": turn.created_at,
-                "status": turn.status,
-                "rating": turn.metadata.get("rating"),
-                "question": turn.messages[0].text,
-                "events": list(as_events(turn)),
-            }
-            for turn in turns[-PAGE_SIZE:]
-        ],
-    }
+    return {"more": len(turns) > PAGE_SIZE, "turns": [as_json(turn) for turn in turns[-PAGE_SIZE:]]}
 
 
-def as_events(turn: Turn) -> Iterator[Json]:
-    """A stored turn in the shape of a stream's events, so the page draws both one way."""
-    for call in turn.calls:
-        yield {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
-        if call.state in ("done", "failed", "declined"):
-            result = "Declined." if call.state == "declined" else call.result
-            yield {
-                "type": "tool_result",
-                "id": call.id,
-                "result": result,
-                "is_error": call.state != "done",
-            }
+def as_json(turn: Turn) -> Json:
     said = [message.text for message in turn.messages if message.type == "ai" and message.text]
-    if said:
-        yield {"type": "text", "text": "\n\n".join(said)}
+    return {
+        "id": turn.id,
+        "time": turn.created_at,
+        "status": turn.status,
+        "rating": turn.metadata.get("rating"),
+        "question": turn.messages[0].text,
+        "calls": [asdict(call) for call in turn.calls],
+        "answer": "\n\n".join(said),
+    }
 
 
 @app.post("/api/chats/{chat}/turns")
@@ -106,8 +99,15 @@ async def ask(
     user: User,
     text: Annotated[str, Body()],
     replace: Annotated[str | None, Body()] = None,
+    last: Annotated[str | None, Body()] = None,
 ) -> Response:
-    """Send a message. Edit and regenerate are the same, with the id of the turn to replace."""
+    """Send a message. Edit and regenerate are the same, with the id of the turn to replace.
+
+    Replacing also removes all later turns, so the page must have seen the `last` of them.
+    """
+    if replace and [turn.id for turn in await memory.aturns(user, chat, limit=1)] != [last]:
+        message = "This chat has changed in another window. Please look again first."
+        return JSONResponse({"message": message}, 409)
     stream = agent.achat_stream(text, user, conversation=chat, replace=replace, context=CONTEXT)
     return Reply(stream)
 
@@ -115,6 +115,8 @@ async def ask(
 @app.post("/api/chats/{chat}/answers")
 async def answer(chat: str, user: User, answers: dict[str, bool]) -> Response:
     """Approve or decline waiting calls, by id."""
+    if answers.keys() - {call.id for call in await memory.apending(user, chat)}:
+        return JSONResponse({"message": "That has already been answered."}, 409)
     return Reply(agent.aresume_stream(answers, user, conversation=chat, context=CONTEXT))
 
 
@@ -164,12 +166,15 @@ class Reply(Response):
             watcher = asyncio.create_task(stop_on_hang_up())
             try:
                 async for event in self.stream.events():
-                    await self.emit(send, {"type": event.type, **asdict(event)})
+                    data = {"type": event.type, **asdict(event)}
+                    if event.type == "tool_call":
+                        data["state"] = "waiting" if event.name in NEEDS_APPROVAL else "started"
+                    await self.emit(send, data)
                 await self.emit(send, {"type": "done"})
             except (ColdAgentError, ModelError) as error:
                 if not self.started:
                     raise
-                await self.emit(send, {"type": "error", "detail": explain(error)})
+                await self.emit(send, {"type": "error", "message": explain(error)})
             finally:
                 watcher.cancel()
         await send({"type": "http.response.body"})
@@ -184,17 +189,22 @@ class Reply(Response):
 
 
 def explain(error: Exception) -> str:
-    if isinstance(error, RequestError):
-        return str(error)
-    # The provider's own words can quote the key, so only the kind of failure is passed on.
+    """Log a failure, and return words for the customer."""
+    # The provider's own words can quote the key, so only the kind of failure is logged.
     logging.getLogger("web-chat").error("A request failed: %s", type(error).__name__)
-    return f"The assistant is not available ({type(error).__name__})."
+    if isinstance(error, MessageTooLargeError):
+        return "That message is too long. Please shorten it."
+    if isinstance(error, RequestError):
+        return "We could not accept that. Please check it and try again."
+    return "The assistant is not available just now. Please try again."
 
 
 @app.exception_handler(ColdAgentError)
 @app.exception_handler(ModelError)
 async def failed(request: Request, error: Exception) -> Response:
-    return JSONResponse({"detail": explain(error)}, 400 if isinstance(error, RequestError) else 502)
+    return JSONResponse(
+        {"message": explain(error)}, 400 if isinstance(error, RequestError) else 502
+    )
 
 
 app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
