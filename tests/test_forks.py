@@ -79,3 +79,17 @@ def test_an_id_may_be_a_numpy_integer():
     assert agent.memory.conversations(7) == ["2"]
     with pytest.raises(RequestError, match="not bool"):
         agent.chat("Hi", np.True_)
+
+
+def test_a_copy_is_not_recalled_twice_or_after_its_fact_is_forgotten():
+    remember = tool_call("remember", topic="allergy", quote="allergic to peanuts")
+    agent, _ = scripted(
+        [remember, "Noted.", tool_call("forget", topic="allergy"), "Gone.", "Nice."],
+        memory={"learn": True, "recall": {"scope": "user"}},
+    )
+    agent.memory.fork(agent.chat("I am allergic to peanuts", "ada").turn_id, "ada", to="other")
+    assert {hit.conversation for hit in agent.memory.search("peanuts", "ada")} == {None}
+    agent.chat("Drop that", "ada")
+    assert agent.memory.search("peanuts", "ada") == []
+    agent.chat("I keep bees", "ada", conversation="other")
+    assert [hit.conversation for hit in agent.memory.search("bees", "ada")] == ["other"]

@@ -61,6 +61,7 @@ def _copies(turns: list[StoredTurn], position: int) -> dict[str, StoredTurn]:
     """Each turn's copy, by the original's id.
 
     Copies get new ids, or undoing one would remove the facts learned from its original.
+    They are private, or recall would quote each turn twice, and bring back a forgotten fact.
     """
     moved = placed(turns, position)
     ids = {turn.id: new_turn_id(turn.start) for turn in moved}
@@ -70,6 +71,7 @@ def _copies(turns: list[StoredTurn], position: int) -> dict[str, StoredTurn]:
             id=ids[turn.id],
             messages=without_open_calls(turn.messages),  # only the original can be approved
             request=None,
+            is_private=True,
             window_from=ids.get(turn.window_from or ""),
             thread="",
             version=new_id(),
