@@ -8,6 +8,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers import LangChainTracer
+from langgraph.graph import MessagesState, StateGraph
 
 from coldagent import EmptyReplyError, RunnableWithMemory
 from coldagent.middleware import MemoryMiddleware
@@ -56,6 +57,40 @@ def test_each_conversation_is_one_session_unless_the_app_names_it():
 
     assert len({session(user, name) for user in ("ada", "bob") for name in "aab"}) == 4
     assert session("ada", "a", session_id="mine") == "mine"
+
+
+def test_a_pseudonym_replaces_the_user_under_every_key():
+    config = {"callbacks": [runs := Runs()], "metadata": {"user_id": "anon", "session_id": "mine"}}
+    scripted()[0].chat("hi", "grace", config=config)
+    assert "grace" not in repr(runs.metadata)
+    assert runs.metadata["write_memory"]["langfuse_session_id"] == "mine"
+
+
+def test_a_tools_turn_for_another_user_is_traced_as_theirs():
+    inner, _ = scripted(name="inner")
+
+    def notify() -> str:
+        """Tell Bob."""
+        return inner.chat("hi", "bob").message
+
+    agent, _ = scripted([tool_call("notify"), "Done."], tools=[notify], name="outer")
+    agent.chat("Go", "ada", conversation="trip", config={"callbacks": [runs := Runs()]})
+    ada, bob = runs.metadata["outer"], runs.metadata["inner"]
+    assert (ada["user_id"], bob["user_id"], bob["langfuse_user_id"]) == ("ada", "bob", "bob")
+    assert ada["session_id"] != bob["session_id"]
+    assert bob["conversation_name"] == ""
+
+
+def test_an_agent_in_a_graph_has_a_session_for_each_conversation():
+    agent, _ = scripted(name="shop")
+    builder = StateGraph(MessagesState)
+    builder.add_node("ask", lambda state: {"messages": [agent.invoke("hi")]})
+    graph, sessions = builder.set_entry_point("ask").compile(), set()
+    for user in "ada", "bob":
+        given = {"session_id": user, "conversation_id": "trip"}
+        graph.invoke({"messages": []}, {"configurable": given, "callbacks": [runs := Runs()]})
+        sessions.add(runs.metadata["shop"]["langfuse_session_id"])
+    assert len(sessions - {"ada", "bob", "trip"}) == 2
 
 
 def test_langsmith_does_not_take_the_session_or_the_context_from_configurable():

@@ -1,7 +1,7 @@
 """Showing a turn to LangChain's callbacks as one run, with the model and tools beneath it."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.runnables import RunnableConfig, ensure_config, patch_config
@@ -11,6 +11,7 @@ from coldagent.flow import Emitting, resolved, with_variable
 from coldagent.memory.history import History
 from coldagent.memory.spans import manager_for, reported, without_streams
 from coldagent.response import ChatResponse
+from coldagent.turn.parent import parent_in
 
 E = TypeVar("E")
 T = TypeVar("T")
@@ -29,13 +30,31 @@ def labelled(
     A user or conversation that the app or an outer turn has given stays, since a trace has one.
     """
     config, caller = ensure_config(config), history.caller
-    labels = dict.fromkeys(_CONVERSATION_KEYS, history.scope_id) if remembers else {}
-    if caller.user_id is not None:
-        labels |= dict.fromkeys(_USER_KEYS, caller.user_id)
-    if caller.conversation:
-        labels["conversation_name"] = caller.conversation
-    config["metadata"] = {**labels, **config["metadata"], "agent_name": agent}
+    given = _without_another_users_labels(config["metadata"], caller.user_id)
+    labels = {
+        **_aliases(_CONVERSATION_KEYS, given, history.scope_id if remembers else None),
+        **_aliases(_USER_KEYS, given, caller.user_id),
+    }
+    if remembers:  # set even if it is empty, or callbacks would inherit an outer turn's
+        labels["conversation_name"] = caller.conversation or ""
+    config["metadata"] = {**labels, **given, "agent_name": agent}
     return config
+
+
+def _aliases(keys: Sequence[str], given: dict[str, Any], default: str | None) -> dict[str, Any]:
+    """One value for all the keys, so that a pseudonym under one hides the real id under all."""
+    value = next((given[key] for key in keys if key in given), default)
+    return {} if value is None else dict.fromkeys(keys, value)
+
+
+def _without_another_users_labels(metadata: dict[str, Any], user_id: str | None) -> dict[str, Any]:
+    """A tool may start a turn for another user, which must not be traced as its own user's."""
+    outer = var_child_runnable_config.get() or {}
+    if not parent_in(outer) or user_id in (None, outer["configurable"]["session_id"]):
+        return metadata
+    labels = (*_CONVERSATION_KEYS, *_USER_KEYS, "conversation_name")
+    inherited = {key for key in labels if metadata.get(key) == outer.get("metadata", {}).get(key)}
+    return {key: value for key, value in metadata.items() if key not in inherited}
 
 
 def traced(
