@@ -94,8 +94,8 @@ def test_a_preview_tells_of_trimmed_and_abridged_turns_but_not_cleared_ones():
         agent.chat(f"Question {number}")
     assert "Recall is off, so none of them is quoted." in agent.preview("hi").left_out
     agent.memory.clear()
-    agent.chat("Hello")
-    assert agent.preview("hi").left_out == []
+    first = agent.chat("Hello").turn_id
+    assert agent.preview("hi").left_out == agent.preview("hi", replace=first).left_out == []
     agent.memory.history().add_messages(exchanges("word " * 400))
     assert "Turns in the window that were abridged: 1." in agent.preview("hi").left_out
 

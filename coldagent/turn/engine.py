@@ -84,7 +84,9 @@ class Engine:
     def preview(self) -> Flow[Preview]:
         loop, _ = yield from self._prepare(self._config or {}, writes=False)
         past = self._start.past
-        has_older = past.start > past.first or (past.first > 0 and past.length > 0)
+        # `past` has no turns left when its first one is being replaced.
+        oldest = (past if past.turns else self._start.pending_write.basis).start
+        has_older = oldest > past.first or (past.first > 0 and past.length > 0)
         return preview_of(self._history.policy.budget, loop.parts, loop.prompt, has_older)
 
     def _run_and_notify(
