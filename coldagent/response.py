@@ -223,7 +223,14 @@ class Listing(list[T]):
 
     def to_frame(self) -> Any:
         """A `pandas.DataFrame` with a row for each entry, and one plain value in each cell."""
-        return import_module("pandas").DataFrame(self._rows(), columns=self._columns())
+        pandas = import_module("pandas")
+        frame = pandas.DataFrame(self._rows(), columns=self._columns(), dtype=object)
+        for column in frame:
+            if column.endswith("_at"):  # one column cannot hold times in several zones
+                frame[column] = pandas.to_datetime(frame[column], utc=True)
+            elif column not in ("name", "conversation"):  # there, None must not become NaN
+                frame[column] = frame[column].infer_objects()
+        return frame
 
     def _repr_html_(self) -> str:
         return display.table_html(self._columns(), self._rows())

@@ -6,6 +6,7 @@ import pydoc
 import re
 from html.parser import HTMLParser
 
+import numpy as np
 from langchain_core.documents import Document
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableLambda
@@ -117,6 +118,16 @@ def test_lists_from_memory_are_tables_and_frames():
         assert listing == list(listing) == copy.deepcopy(listing)
         assert "secret" not in repr(listing)
         assert said in listing.to_frame()[column].tolist()
+
+
+def test_a_frames_values_go_back_into_memory():
+    agent, _ = scripted(memory={"recall": True})
+    for conversation, zone in (None, "Asia/Tokyo"), (None, "Europe/Oslo"), ("trip", "UTC"):
+        agent.chat("bees", "ada", conversation=conversation, timezone=zone)
+    names = agent.memory.recent("ada", limit=np.int64(2)).to_frame()["name"]
+    assert [len(agent.memory.turns("ada", name)) for name in names] == [1, 2]
+    turns = agent.memory.turns("ada").to_frame()
+    assert (str(turns["created_at"].dt.tz), turns["calls"].dtype) == ("UTC", int)
 
 
 def test_help_shows_a_methods_real_name_and_result():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from numbers import Integral
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -247,7 +248,9 @@ def _remove_member_and_facts(history: History) -> Flow[None]:
     yield from history.log.remove_facts(lambda f: bool(f.turn_id) and f.conversation == name)
 
 
-def _count(limit: int | None) -> int:
-    if limit is not None and (type(limit) is not int or limit < 1):
+def _count(limit: object) -> int:
+    if limit is None:
+        return EVERYTHING
+    if isinstance(limit, bool) or not isinstance(limit, Integral) or int(limit) < 1:
         raise RequestError("limit must be a whole number above 0, or None.")
-    return min(limit or EVERYTHING, EVERYTHING)
+    return min(int(limit), EVERYTHING)
