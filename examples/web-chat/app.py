@@ -11,7 +11,6 @@ from fastapi import Body, Depends, FastAPI, Query, Request, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
-from langchain_core.exceptions import ModelError
 from starlette.types import Receive, Scope, Send
 
 from coldagent import (
@@ -171,9 +170,11 @@ class Reply(Response):
                         data["state"] = "waiting" if event.name in NEEDS_APPROVAL else "started"
                     await self.emit(send, data)
                 await self.emit(send, {"type": "done"})
-            except (ColdAgentError, ModelError) as error:
+            except Exception as error:  # each provider's client has errors of its own
                 if not self.started:
-                    raise
+                    response = await failed(Request(scope), error)
+                    await response(scope, receive, send)
+                    return
                 await self.emit(send, {"type": "error", "message": explain(error)})
             finally:
                 watcher.cancel()
@@ -200,7 +201,6 @@ def explain(error: Exception) -> str:
 
 
 @app.exception_handler(ColdAgentError)
-@app.exception_handler(ModelError)
 async def failed(request: Request, error: Exception) -> Response:
     return JSONResponse(
         {"message": explain(error)}, 400 if isinstance(error, RequestError) else 502
