@@ -291,6 +291,29 @@ def test_errors_reach_the_page_and_lose_nothing(page, app, provider):
     assert len(provider.requests) == 4
 
 
+def test_an_edit_that_fails_midway_is_still_an_edit(page, provider):
+    class Failing(provider.RequestHandlerClass):
+        def _send(self, status, content_type, text):
+            if "FAIL" in text:
+                start = text[: text.rindex("data:", 0, text.index("FAIL"))]
+                text = start + 'data: {"error": {"message": "Overloaded"}}\n\n'
+            return super()._send(status, content_type, text)
+
+    provider.RequestHandlerClass = Failing
+    provider.script("First.", "It will FAIL here.", "Edited.")
+    box = page.get_by_label("Message")
+    send(page, "one")
+    shows(page, "one", "First.")
+    box.fill("draft")
+    button(page, "Edit").click()
+    send(page, "uno")
+    expect(page.get_by_role("alert")).to_contain_text("not available")
+    expect(box).to_have_value("uno")
+    button(page, "Send").click()
+    shows(page, "uno", "Edited.")
+    expect(box).to_have_value("draft")
+
+
 def test_markup_stays_text_and_a_long_chat_pages_on_a_phone(page, app, provider):
     page.set_viewport_size({"width": 360, "height": 700})
     provider.script(Reply(calls=[("order_status", {"order": MARKUP})]), MARKUP + "w" * 300)

@@ -133,11 +133,12 @@ async function run(chat, action, body, turn, from) {
 }
 
 // A message that the server did not store goes back in the box, ahead of anything typed since.
+// An edit is an edit again, and the draft waits behind it.
 function takeBackUnsent(chat) {
   const { sent } = chat, last = chat.turns?.at(-1);
   chat.sent = null;
   if (sent && !(last?.id !== sent.last && last?.question === sent.text)) {
-    const canEdit = !chat.draft && chat.turns?.some(({ id }) => id === sent.replace);
+    const canEdit = chat.turns?.some(({ id }) => id === sent.replace);
     if (canEdit) chat.edit = { id: sent.replace, text: sent.text };
     else chat.draft = [sent.text, chat.draft].filter(Boolean).join("\n");
   }
@@ -224,7 +225,8 @@ function drawTurn(turn, isLast) {
     });
   }), { id: `${rating}-${turn.id}`, ariaLabel, ariaPressed: turn.rating === rating });
   const isWaiting = turn.calls.some(({ state }) => state === "waiting");
-  const status = isWaiting ? "waiting for you" : { stopped: "stopped", interrupted: "not finished" }[turn.status];
+  const interrupted = isLast ? "no answer yet" : "no answer";
+  const status = isWaiting ? "waiting for you" : { stopped: "stopped", interrupted }[turn.status];
   const time = turn.time && new Date(turn.time).toLocaleTimeString([], { timeStyle: "short" });
   node.append(el("div", { className: "actions" },
     turn.answer && rate("up", "Good", "Good answer"),
