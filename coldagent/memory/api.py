@@ -15,8 +15,9 @@ from coldagent.memory import facts, forking, transcript
 from coldagent.memory.admin import Administration
 from coldagent.memory.exports import exported_form
 from coldagent.memory.history import History
+from coldagent.memory.listing import Listing
 from coldagent.request import OMITTED, Id, UserId, id_text
-from coldagent.response import Conversation, Fact, Listing, PendingCall, SearchHit, Turn
+from coldagent.response import Conversation, Fact, PendingCall, SearchHit, Turn
 from coldagent.stores.codec import FORMAT
 from coldagent.stores.contract import EVERYTHING, SHARED, escape, unescape
 
