@@ -19,7 +19,7 @@ from coldagent.memory.policy import MemoryPolicy
 from coldagent.memory.traces import after_memory_tools
 from coldagent.memory.write_planner import Stored
 from coldagent.messages.content import sendable
-from coldagent.prompt.budget import PromptParts
+from coldagent.prompt.parts import PromptParts
 from coldagent.request import Caller, as_messages, check_size
 from coldagent.text.redaction import Redactor
 

@@ -21,8 +21,9 @@ from coldagent.memory.spans import span
 from coldagent.memory.summary import Summarizer
 from coldagent.memory.write_planner import Stored, WritePlanner, header_cut_at
 from coldagent.messages.content import text_of
-from coldagent.prompt.budget import Budget, Prompt, PromptParts, WindowEdge
+from coldagent.prompt.budget import Budget
 from coldagent.prompt.measures import Tokens
+from coldagent.prompt.parts import Prompt, PromptParts, WindowEdge
 from coldagent.stores.contract import Write, unescape
 
 if TYPE_CHECKING:

@@ -38,7 +38,7 @@ from coldagent.messages.content import calls_of, refusal_in, text_of, without_si
 from coldagent.middleware.prompts import parts_of, with_messages
 from coldagent.middleware.run import Run, RunIds, bare, digest
 from coldagent.middleware.threads import MemoryWithThreads, record_thread
-from coldagent.prompt.budget import Prompt, WindowEdge
+from coldagent.prompt.parts import Prompt, WindowEdge
 from coldagent.providers.dialect import Dialect, chat_models_in
 from coldagent.providers.outgoing import shaped
 from coldagent.providers.profiles import GENERIC

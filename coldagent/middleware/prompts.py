@@ -16,7 +16,7 @@ from coldagent.memory.alignment import SentTurn
 from coldagent.memory.traces import without_quotes
 from coldagent.messages.content import blocks_of, calls_of, sendable, text_of, with_content
 from coldagent.middleware.run import Run, Stand
-from coldagent.prompt.budget import PromptParts
+from coldagent.prompt.parts import PromptParts
 
 
 def parts_of(

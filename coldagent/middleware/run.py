@@ -20,7 +20,7 @@ from coldagent.flow import Flow, shielded
 from coldagent.memory.alignment import Alignment, SentTurn, Transcript, sent_turns
 from coldagent.memory.history import History
 from coldagent.messages.content import M, calls_of, for_storage, sendable, text_of
-from coldagent.prompt.budget import PromptParts, WindowEdge
+from coldagent.prompt.parts import PromptParts, WindowEdge
 from coldagent.request import parse_request
 from coldagent.response import Usage
 from coldagent.stores.codec import new_id

@@ -2,8 +2,9 @@
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from coldagent.prompt.budget import Budget, Prompt, PromptParts
+from coldagent.prompt.budget import Budget
 from coldagent.prompt.measures import Tokens
+from coldagent.prompt.parts import Prompt, PromptParts
 from coldagent.response import Preview
 
 

@@ -16,8 +16,8 @@ from coldagent.flow import Flow
 from coldagent.memory.tools import tools_for
 from coldagent.messages.content import text_of, with_text
 from coldagent.private_names import needed_for
-from coldagent.prompt.budget import PromptParts
 from coldagent.prompt.framing import framed_work
+from coldagent.prompt.parts import PromptParts
 from coldagent.request import Caller, Request, persona_text
 from coldagent.turn.delegate import DelegationTool, HandoffTool
 from coldagent.turn.guardrails import Guardrails, Rejection

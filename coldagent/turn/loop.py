@@ -13,7 +13,8 @@ from coldagent.errors import ToolError
 from coldagent.events import Event, TextEvent
 from coldagent.flow import Emitting
 from coldagent.messages.content import calls_of, sendable, text_of, without_signed_reasoning
-from coldagent.prompt.budget import Budget, Prompt, PromptParts
+from coldagent.prompt.budget import Budget
+from coldagent.prompt.parts import Prompt, PromptParts
 from coldagent.providers.replies import Reply, empty_reply
 from coldagent.request import Caller
 from coldagent.response import Status

@@ -14,7 +14,7 @@ from coldagent.errors import ConfigError, EmptyReplyError
 from coldagent.events import Event
 from coldagent.flow import Emitting, Step, as_async, either
 from coldagent.messages.content import blocks_of, finish_reason
-from coldagent.prompt.budget import Prompt
+from coldagent.prompt.parts import Prompt
 from coldagent.providers.dialect import Dialect, chat_models_in, with_tools
 from coldagent.providers.outgoing import shaped
 from coldagent.providers.refusals import refusal_of

@@ -19,7 +19,7 @@ from coldagent.conversation.turn import StoredTurn, index_of, new_turn_id
 from coldagent.errors import StoreError
 from coldagent.flow import Flow, shielded
 from coldagent.memory.history import History
-from coldagent.prompt.budget import WindowEdge
+from coldagent.prompt.parts import WindowEdge
 from coldagent.response import Status, Usage
 from coldagent.stores.codec import new_id
 from coldagent.turn import approval

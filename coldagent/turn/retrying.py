@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from coldagent.flow import Emitting
 from coldagent.messages.content import without_media
-from coldagent.prompt.budget import Budget, Prompt, PromptParts
+from coldagent.prompt.budget import Budget
+from coldagent.prompt.parts import Prompt, PromptParts
 from coldagent.providers.refusals import refusal_of
 
 E = TypeVar("E")

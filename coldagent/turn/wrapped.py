@@ -12,7 +12,7 @@ from coldagent.errors import RequestError
 from coldagent.flow import Flow
 from coldagent.memory.history import History
 from coldagent.messages.content import calls_of, sendable, text_of
-from coldagent.prompt.budget import Prompt, PromptParts
+from coldagent.prompt.parts import Prompt, PromptParts
 from coldagent.providers.replies import ended_in_failure
 from coldagent.request import Request, check_size, parse_request
 from coldagent.turn.recorder import SUMMARY_CALLS, Recorder
