@@ -211,15 +211,9 @@ def test_a_chat_is_continued_without_reading_the_others(serve, monkeypatch):
     first = ["a", ask(client, "a")]
     for question in "bcd":
         ask(client, question)
-    read, aturns = [], Memory.aturns
-
-    def counted(self, user, name, **options):
-        read.append(name)
-        return aturns(self, user, name, **options)
-
-    monkeypatch.setattr(Memory, "aturns", counted)
-    second = [*first, "e", ask(client, *first, "e")]
-    assert len(read) == 1
+    with monkeypatch.context() as patched:
+        patched.delattr(Memory, "aconversations")
+        second = [*first, "e", ask(client, *first, "e")]
     # The other worker has no hint, and makes the first one's stale.
     ask(other_worker, *second, "f")
     ask(client, *second, "g")
@@ -390,9 +384,44 @@ def test_chats_that_open_alike_at_once_each_see_only_their_own_turns(serve, redi
 
         with ThreadPoolExecutor(8) as pool:
             asked = list(pool.map(chat, range(8)))
-        stored = chats(agent, user)
-        for questions in asked:
-            assert any(set(questions) <= set(each) for each in stored)
+        assert sorted(chats(agent, user)) == asked
+
+
+def test_a_chat_that_is_being_continued_is_not_continued_by_its_twin(serve):
+    began, may_end = threading.Event(), threading.Event()
+
+    def reply(prompt):
+        if prompt[-1].text == "slow":
+            began.set()
+            assert may_end.wait(30)
+        return "ok"
+
+    agent = helper(ScriptedChatModel(reply))
+    client = serve(agent)
+    ask(client, "hi")
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(ask, client, "hi", "ok", "slow")
+        assert began.wait(30)
+        ask(client, "hi", "ok", "quick")
+        may_end.set()
+        slow.result()
+    assert sorted(chats(agent)) == [["hi", "quick"], ["hi", "slow"]]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chat_goes_on_in_its_conversation_after_a_failed_request(serve, stream):
+    def reply(prompt):
+        if prompt[-1].text == "fails":
+            raise RuntimeError
+        return "ok"
+
+    agent = helper(ScriptedChatModel(reply))
+    client = serve(agent)
+    ask(client, "hi")
+    with pytest.raises(openai.APIError):
+        ask(client, "hi", "ok", "fails", stream=stream)
+    ask(client, "hi", "ok", "works")
+    assert chats(agent) == [["hi", "works"]]
 
 
 def test_an_error_after_some_text_ends_the_stream(serve):

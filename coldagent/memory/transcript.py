@@ -58,6 +58,18 @@ def annotate(history: History, turn_id: str, mapping: object) -> Flow[None]:
     return _edit_first_record(history.log, turn_id, annotated, affects_prompts=False)
 
 
+def swap_last_metadata(log: Log, seen: Snapshot, metadata: dict[str, Any]) -> Flow[bool]:
+    """Replace the metadata of the snapshot's last turn. False if another edit came first."""
+    last = replace(seen.turns[-1], metadata=metadata)
+    header = log.encoded_header(seen.header._replace(retention=seen.retention))
+    edits = {last.start: log.encoded([last])[0]}
+    return log.store.write(log.address, Write(seen.cursor, [], header, edits=edits))
+
+
+def with_last_turn(log: Log) -> Flow[Snapshot]:
+    return log.fresh(2, lambda snapshot: bool(snapshot.turns))
+
+
 def make_private(log: Log, turn_id: str) -> Flow[None]:
     def private(turn: StoredTurn) -> StoredTurn:
         return replace(turn, is_private=True)
@@ -102,7 +114,7 @@ def set_title(history: History, title: object) -> Flow[None]:
 
 def describe(history: History) -> Flow[Conversation]:
     log = history.log
-    snapshot = yield from log.fresh(2, lambda snapshot: bool(snapshot.turns))
+    snapshot = yield from with_last_turn(log)
     if not (title := snapshot.header.title or snapshot.header.default_title):
         oldest = yield from log.fresh(_SHORT_TURN, lambda _: True, snapshot.first + _SHORT_TURN)
         title = default_title_of(oldest.turns)

@@ -3,14 +3,23 @@
 If the client names none, each turn is stored with a digest of the transcript that asked for it.
 A request then continues a conversation only if that ends exactly where its transcript does. Any
 other request starts a new one, because an edit looks the same as another chat that began alike.
+
+Two chats that are identical so far may go on at the same moment. So a request claims the
+conversation by removing that digest from its last turn, which only one request can do.
 """
 
 from base64 import b16encode
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from coldagent.conversation.log import Log, Snapshot
+from coldagent.conversation.turn import StoredTurn
+from coldagent.errors import StoreError
+from coldagent.flow import Flow, arun
+from coldagent.memory.transcript import swap_last_metadata, with_last_turn
 from coldagent.request import UserId
 from coldagent.response import Turn
 from coldagent.server.parsing import CompletionRequest
@@ -29,6 +38,8 @@ class Placement(NamedTuple):
     conversation: str | None
     replace: str | None = None
     metadata: dict[str, Any] | None = None
+    claimed: StoredTurn | None = None
+    """The turn whose digest this request removed."""
 
 
 async def place(served: ServedAgent, request: CompletionRequest, user: UserId) -> Placement:
@@ -41,8 +52,8 @@ async def place(served: ServedAgent, request: CompletionRequest, user: UserId) -
             return Placement(name, await _first_abandoned(served, said, user, name))
         return Placement(name)
     if request.answers:
-        async for name, last in _latest_turns(served, user):
-            if any(call.id in request.answers for call in last.pending):
+        async for name, _, seen in _latest_turns(served, user):
+            if any(call.id in request.answers for call in seen.turns[-1].pending):
                 return Placement(name)
         return Placement(_new_name())  # where the agent reports that no such call waits
     placement = await _by_transcript(served, said, user)
@@ -87,37 +98,64 @@ async def _by_transcript(served: ServedAgent, said: list[Message], user: UserId)
     digests = _digests(said, texts)
     metadata = {_DIGEST_KEY: digests[-1]} if digests else None
     questions = [at for at, message in enumerate(said) if message["role"] == "user"]
-    if len(questions) < 2:
+    if len(questions) < 2 or not served.can_replace:
         return Placement(_new_name(), metadata=metadata)
     previous, current = questions[-2:]
     answer = "".join(texts[previous + 1 : current])
     regenerated, likely = [], served.hints.get(user, digests[previous])
-    async for name, last in _latest_turns(served, user, likely):
+    async for name, log, seen in _latest_turns(served, user, likely):
+        last = seen.turns[-1]
         digest = last.metadata.get(_DIGEST_KEY)
         if digest == digests[previous] and _gave(last, answer):
+            if await arun(_set_digest(log, seen, None)):
+                return Placement(name, metadata=metadata, claimed=last)
+        elif digest == digests[-1] and last.status == "interrupted":  # a retry
             return Placement(name, metadata=metadata)
-        if digest == digests[-1] and last.status == "interrupted":  # a retry
-            return Placement(name, metadata=metadata)
-        if digest == digests[-1] and served.can_replace:
-            regenerated.append(Placement(name, last.id, metadata))
-    return regenerated[0] if len(regenerated) == 1 else Placement(_new_name(), metadata=metadata)
+        elif digest == digests[-1]:
+            regenerated.append((name, log, seen))
+    if len(regenerated) == 1:
+        ((name, log, seen),) = regenerated
+        if await arun(_set_digest(log, seen, None)):
+            return Placement(name, seen.turns[-1].id, metadata, claimed=seen.turns[-1])
+    return Placement(_new_name(), metadata=metadata)
+
+
+async def release(served: ServedAgent, user: UserId, placement: Placement) -> None:
+    """Put the digest back if the request stored no turn, so that the chat can be continued."""
+    if not (claimed := placement.claimed):
+        return
+    log = served.agent.memory.history(user, placement.conversation).log
+    with suppress(StoreError):  # the chat then goes on in a new conversation
+        seen = await arun(with_last_turn(log))
+        if seen.turns and seen.turns[-1].id == claimed.id:
+            await arun(_set_digest(log, seen, claimed.metadata[_DIGEST_KEY]))
+
+
+def _set_digest(log: Log, seen: Snapshot, digest: str | None) -> Flow[bool]:
+    metadata = {**seen.turns[-1].metadata, _DIGEST_KEY: digest}
+    if digest is None:
+        del metadata[_DIGEST_KEY]
+    return swap_last_metadata(log, seen, metadata)
 
 
 async def _latest_turns(
     served: ServedAgent, user: UserId, likely: str | None = None
-) -> AsyncIterator[tuple[str, Turn]]:
-    """The last turn of each conversation that the server named: `likely`, then newest first."""
+) -> AsyncIterator[tuple[str, Log, Snapshot]]:
+    """The end of each conversation that the server named: `likely`, then newest first."""
     memory = served.agent.memory
-    if likely:
-        for turn in await memory.aturns(user, likely, limit=1):
-            yield likely, turn
-    names = [
-        name for name in await memory.aconversations(user) if name and name.startswith(_PREFIX)
-    ]
-    for name in names[:MAX_CANDIDATES]:
-        if name != likely:
-            for turn in await memory.aturns(user, name, limit=1):
-                yield name, turn
+
+    async def names() -> AsyncIterator[str]:
+        if likely:
+            yield likely
+        listed = await memory.aconversations(user)
+        for name in [name for name in listed if name and name.startswith(_PREFIX)][:MAX_CANDIDATES]:
+            if name != likely:
+                yield name
+
+    async for name in names():
+        log = memory.history(user, name).log
+        if (seen := await arun(with_last_turn(log))).turns:
+            yield name, log, seen
 
 
 def _digests(said: list[Message], texts: list[str]) -> list[str]:
@@ -132,7 +170,7 @@ def _digests(said: list[Message], texts: list[str]) -> list[str]:
     return digests
 
 
-def _gave(turn: Turn, answer: str) -> bool:
+def _gave(turn: Turn | StoredTurn, answer: str) -> bool:
     """Whether a client that asked for this turn could hold that answer."""
     answer = "".join(answer.split())
     replies = ["".join(each.text.split()) for each in turn.messages if each.type == "ai"]

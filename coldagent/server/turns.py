@@ -8,8 +8,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from coldagent.agent import Agent
 from coldagent.request import OMITTED, UserId
-from coldagent.server.conversations import Placement, place
+from coldagent.response import ChatResponse
+from coldagent.server.conversations import Placement, place, release
 from coldagent.server.failures import ApiError, reported
 from coldagent.server.parsing import CompletionRequest
 from coldagent.server.replies import Completion, event
@@ -50,27 +52,46 @@ class TurnResponse(Response):
             agent, placement = served.agent, await place(served, request, user)
         if placement.conversation:
             self._headers_to_send["x-conversation-id"] = placement.conversation
+        response = None
+        try:
+            response = await self._take_turn(agent, user, placement, receive, send)
+        finally:
+            if not (response and response.turn_id):
+                await release(served, user, placement)
+        if response and not request.streams:
+            body = self._completion.whole(response)
+            reply = Response(body, 200, self._headers_to_send, "application/json")
+            await reply(scope, receive, send)
 
+    async def _take_turn(
+        self, agent: Agent, user: UserId, placement: Placement, receive: Receive, send: Send
+    ) -> ChatResponse | None:
+        """None if the client hung up before an answer that is not streamed."""
+        request = self._request
         asked: Any = request.messages
         if request.answers:
             asked = {"resume": request.answers}
         elif request.schema:
             asked = {"user_message": request.messages, "schema": request.schema}
-        options: dict[str, Any] = {**placement._asdict(), "context": request.context}
+        options: dict[str, Any] = {
+            "conversation": placement.conversation,
+            "replace": placement.replace,
+            "metadata": placement.metadata,
+            "context": request.context,
+        }
         if request.streams:
             async with agent.achat_stream(asked, user, **options) as stream:
                 with _on_hang_up(receive, stream.stop):
                     await self._send_stream(stream, send)
-            return
+            return stream.response
         turn = asyncio.create_task(agent.achat(asked, user, **options))
         with _on_hang_up(receive, turn.cancel) as hang_up:
             try:
-                body = self._completion.whole(await turn)
+                return await turn
             except asyncio.CancelledError:
                 if hang_up.done():
-                    return
+                    return None
                 raise
-        await Response(body, 200, self._headers_to_send, "application/json")(scope, receive, send)
 
     async def _send_stream(self, stream: AsyncChatStream, send: Send) -> None:
         completion = self._completion
