@@ -67,7 +67,7 @@ def examples(agent, name, user, requests):
     def record(index, signals):
         if len(signals.ids):
             wanted = {texts[at] for at in asked["evidence"]}
-            labels = np.array([index.messages[id_].text in wanted for id_ in signals.ids], float)
+            labels = np.array([m.text in wanted for m in index.messages.get(signals.ids)], float)
             ranked = (signals.values, labels) if wanted else (None, None)
             evidence = gate.evidence_of(index, question, signals)
             found.append(Example(name, asked["question"], evidence, *ranked))

@@ -7,6 +7,7 @@ import pytest
 
 from coldagent.conversation.log import indexes
 from coldagent.flow import run
+from coldagent.recall.terms import number_of
 from coldagent.stores.contract import Write
 from tests.support.helpers import FILLER, exchanges, scripted
 
@@ -61,15 +62,15 @@ def test_the_words_and_vector_of_an_erased_turn_leave_the_index(monkeypatch, at)
     monkeypatch.setattr(indexes, "put", lambda *args: (kept.append(args[2]), put(*args)))
     agent.memory.search("locker", "ada")
     synced = kept[-1]
-    assert synced.index.frequency("4711")
-    assert synced.vectors.row_of("It is 4711")
+    assert len(synced.index._postings.get([number_of("4711")])[0])
+    assert synced.vectors.row_of(hash("It is 4711"))
     if at == 20:
         agent.memory.undo("ada")
     else:
         agent.memory.delete(agent.memory.search("4711", "ada")[0].turn_id, "ada")
     agent.memory.search("locker", "ada")
-    assert not synced.index.frequency("4711")
-    assert not synced.vectors.row_of("It is 4711")
+    assert not len(synced.index._postings.get([number_of("4711")])[0])
+    assert not synced.vectors.row_of(hash("It is 4711"))
 
 
 @pytest.mark.parametrize("limit", [{"max_messages": 2}, {"max_tokens": 300}])

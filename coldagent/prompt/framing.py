@@ -4,10 +4,9 @@ Passages, summaries and recalled messages are sent in the user's role.
 """
 
 import re
-import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from datetime import date, datetime
+from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
@@ -27,8 +26,7 @@ _SPEAKER_LINE = re.compile(
 _NOT_IN_A_NAME = re.compile(r"[^\w .'-]+")
 
 
-@dataclass(slots=True)
-class StoredMessage:
+class StoredMessage(NamedTuple):
     """A stored message is the text of one message, with its place in a conversation."""
 
     conversation: str | None
@@ -37,12 +35,17 @@ class StoredMessage:
     role: str
     """LangChain's message type: "human", "ai" or "tool"."""
     name: str
-    text: str = field(repr=False)
-    position: int = field(repr=False)
-    heading: str = field(init=False, repr=False)
-    order: tuple[float, str, int] = field(init=False, repr=False)
-    counted: tuple[object, str, int] | None = field(default=None, repr=False, compare=False)
-    """A cache: the identity of a token counter, this message's quote, and its tokens."""
+    text: str
+    position: int
+
+    @property
+    def heading(self) -> str:
+        return f"[{self.created_at.date()}]\n" if self.created_at else ""
+
+    @property
+    def order(self) -> tuple[float, str, int]:
+        at = self.created_at
+        return at.timestamp() if at else 0, self.conversation or "", self.position
 
     @property
     def speaker(self) -> str:
@@ -54,10 +57,8 @@ class StoredMessage:
             self.conversation, self.turn_id, self.created_at, self.role, self.name, self.text
         )
 
-    def __post_init__(self) -> None:
-        at = self.created_at
-        self.heading = sys.intern(f"[{at.date()}]\n") if at else ""
-        self.order = at.timestamp() if at else 0, self.conversation or "", self.position
+    def __repr__(self) -> str:
+        return f"<StoredMessage of turn {self.turn_id}>"  # without the text, which could be logged
 
 
 def messages_in(turn: StoredTurn, conversation: str | None) -> list[StoredMessage]:

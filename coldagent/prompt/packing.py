@@ -54,10 +54,8 @@ def _quoted(message: StoredMessage, most: int, counter: TokenCounter) -> tuple[s
     """The quote and its tokens. A message far longer than `most` is not quoted or counted."""
     if len(message.text) > most * _CHARACTERS_PER_TOKEN_AT_MOST:
         return "", most
-    if not (known := message.counted) or known[0] != counter.identity:
-        quote = framing.as_quote([f"{message.speaker}: {message.text}"])
-        known = message.counted = counter.identity, quote, counter.text(quote)
-    return known[1:]
+    quote = framing.as_quote([f"{message.speaker}: {message.text}"])
+    return quote, counter.text(quote)
 
 
 def _excerpt(message: StoredMessage, question: str, tokens: int, counter: TokenCounter) -> str:

@@ -21,10 +21,10 @@ _RARE_MESSAGES, _BRIEF_TOKENS, _SHORT_HISTORY_TOKENS = 5, 30, 12_000
 
 def evidence_of(index: Index, question: Question, signals: Signals) -> dict[str, float]:
     """The signs that a question is about the past, as numbers to weigh."""
-    scores = _matches(index, question)[0][signals.ids]
+    scores = _scores(index, signals)[0][signals.ids]
     is_users = _is_users(index)[signals.ids]
     values, speakers = signals.values, " ".join(index.speakers)
-    unknown = sum(not index.frequency(term) for term in question.terms)
+    unknown = sum(not len(matches.ids) for matches in signals.by_term)
     evidence = {
         "constant": 1.0,
         "best_score": log1p(scores.max()),
@@ -52,13 +52,13 @@ def clear_matches(index: Index, question: Question, signals: Signals) -> NDArray
     if not signals.matches.any():  # these are the latest messages, for a question about oneself
         return np.ones(len(ids), bool)
     # One long paste does not make a history long: it counts as the passage that is quoted of it.
-    tokens = np.minimum(index.rows["tokens"][: len(index.messages)], PASSAGE_TOKENS) * index.live
+    tokens = np.minimum(index.rows["tokens"][: index.end], PASSAGE_TOKENS) * index.live
     is_brief = tokens <= _BRIEF_TOKENS
     holds_rare_term = np.zeros(len(tokens), bool)
-    for term in question.terms:
-        if len(holders := index.matches(term)[0]) <= _RARE_MESSAGES:
-            holds_rare_term[holders] = True
-    is_clear = _matches(index, question)[1] >= _MOST_OF_THE_QUESTION
+    for matches in signals.by_term:
+        if len(matches.ids) <= _RARE_MESSAGES:
+            holds_rare_term[matches.ids] = True
+    is_clear = _scores(index, signals)[1] >= _MOST_OF_THE_QUESTION
     # The more words there are on either side, the likelier it is that two of them meet by chance.
     if tokens.sum() <= _SHORT_HISTORY_TOKENS:
         is_clear |= holds_rare_term
@@ -81,15 +81,14 @@ def _closest_in_meaning(index: Index, signals: Signals, least: float) -> Ids:
     return signals.ids.compress((meaning == meaning.max()) & (meaning > least))
 
 
-def _matches(index: Index, question: Question) -> tuple[Floats, Floats]:
+def _scores(index: Index, signals: Signals) -> tuple[Floats, Floats]:
     """Each message's BM25 score, and its share of the question's terms, absent ones included.
 
     Rare terms count for more. A score of 1 is one use of the rarest term that there can be.
     """
-    scores, shares = np.zeros((2, len(index.messages)), np.float32)
+    scores, shares = np.zeros((2, index.end), np.float32)
     total = 0.0
-    for term in sorted(question.terms, key=index.frequency)[: 4 * MAX_TERMS]:
-        ids, weights, rarity = index.matches(term)
+    for ids, weights, rarity in signals.by_term[: 4 * MAX_TERMS]:
         scores[ids] += weights * rarity
         shares[ids] += rarity
         total += rarity
@@ -97,4 +96,4 @@ def _matches(index: Index, question: Question) -> tuple[Floats, Floats]:
 
 
 def _is_users(index: Index) -> NDArray[np.bool_]:
-    return np.asarray(index.rows["traits"][: len(index.messages), TRAITS.index("assistant")] == 0)
+    return np.asarray(index.rows["traits"][: index.end, TRAITS.index("assistant")] == 0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coldagent.recall.index import NO_MESSAGE, TRAITS, Floats, Ids, Index
+from coldagent.recall.index import NO_MESSAGE, TRAITS, Floats, Ids, Index, Matches
 from coldagent.recall.repeats import varied_best
 from coldagent.text import english, languages, relative_dates
 from coldagent.text.first_person import is_first_person
@@ -72,6 +72,8 @@ class Signals(NamedTuple):
     matches: NDArray[np.bool_]
     """Whether each matches by itself, and is not just near one that does."""
     values: dict[str, NDArray[Any]]
+    by_term: list[Matches]
+    """The matches of each of the question's terms, rarest first."""
 
 
 def signals_of(index: Index, question: Question, similarity: Floats | None) -> Signals:
@@ -83,8 +85,10 @@ def signals_of(index: Index, question: Question, similarity: Floats | None) -> S
         if (names := set(terms_of(words_in(name))).intersection(as_written))
     }
     # A speaker's name is mostly found in what the others say to them.
-    terms = [term for term in question.terms if not any(term in each for each in speakers.values())]
-    words, term_bits, rarities = _word_scores(index, terms or question.terms)
+    named = set[str]().union(*speakers.values())
+    by_term = {term: index.matches(term) for term in question.terms}
+    subjects = [matches for term, matches in by_term.items() if term not in named]
+    words, term_bits, rarities = _word_scores(index, _rarest_first(subjects or by_term.values()))
     on_day, soon_after = _dated(index, question)
     seeds: list[Any] = [
         varied_best(index, words, _SEEDS),
@@ -126,7 +130,11 @@ def signals_of(index: Index, question: Question, similarity: Floats | None) -> S
     }
     if similarity is not None:
         values |= _spread("meaning", similarity[around] / 4, rows["conversation"])
-    return Signals(ids, is_seed[ids], values)
+    return Signals(ids, is_seed[ids], values, _rarest_first(by_term.values()))
+
+
+def _rarest_first(by_term: Iterable[Matches]) -> list[Matches]:
+    return sorted(by_term, key=lambda matches: len(matches.ids))
 
 
 def _coverage(bits: NDArray[np.uint32], conversations: Ids, rarities: Floats) -> NDArray[Any]:
@@ -140,16 +148,16 @@ def _coverage(bits: NDArray[np.uint32], conversations: Ids, rarities: Floats) ->
     return shares[..., : len(rarities)] @ rarities
 
 
-def _word_scores(index: Index, terms: Iterable[str]) -> tuple[Floats, NDArray[np.uint32], Floats]:
+def _word_scores(index: Index, by_term: list[Matches]) -> tuple[Floats, NDArray[np.uint32], Floats]:
     """Each message's BM25 score out of 1, the terms that it holds as bits, and their shares."""
-    rarest = sorted(filter(index.frequency, terms), key=index.frequency)[:MAX_TERMS]
+    rarest = [matches for matches in by_term if len(matches.ids)][:MAX_TERMS]
     scores, term_bits = (
-        np.zeros(len(index.messages), np.float32),
-        np.zeros(len(index.messages), np.uint32),
+        np.zeros(index.end, np.float32),
+        np.zeros(index.end, np.uint32),
     )
     rarities = np.zeros(len(rarest), np.float32)
-    for bit, term in enumerate(rarest):
-        ids, weights, rarities[bit] = index.matches(term)
+    for bit, matches in enumerate(rarest):
+        ids, weights, rarities[bit] = matches
         scores[ids] += weights * rarities[bit]
         term_bits[ids] |= 1 << bit
     return scores / (scores.max() or 1), term_bits, rarities / (rarities.sum() or 1)
@@ -164,7 +172,7 @@ def _dated(index: Index, question: Question) -> tuple[NDArray[np.bool_], NDArray
         *english.periods_in(question.plain, years),
     ]
     for first, last in periods[:20]:
-        days = index.rows["day"][: len(index.messages)] * index.live
+        days = index.rows["day"][: index.end] * index.live
         within = within | (days >= first) & (days <= last)
         after = after | (days > last) & (days <= last + _DAYS_TOLD_LATER)
     return within, after

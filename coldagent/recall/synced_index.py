@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ T = TypeVar("T")
 Order = Callable[[Index, Signals], Ids]
 
 _SPARE_MESSAGES = 100
+_BYTES_WHEN_EMPTY, _BYTES_PER_CONVERSATION, _BYTES_PER_TURN = 3000, 500, 270
 
 
 class _IndexedTurn(NamedTuple):
@@ -93,12 +94,12 @@ class SyncedIndex:
         """The ids of the private messages in each conversation."""
         self._unstored: dict[str | None, set[int]] = {}
         """The positions of the records in each conversation that lack their vector."""
-        self._holds_erased = False
-        """Whether the words and vectors of an erased message remain, until it is compacted."""
 
     @property
     def size(self) -> int:
-        return self.index.size + self.vectors.size
+        turns = _BYTES_PER_TURN * self.index.count // 2
+        conversations = _BYTES_PER_CONVERSATION * len(self.conversations)
+        return _BYTES_WHEN_EMPTY + conversations + turns + self.index.size + self.vectors.size
 
     def locked(self, method: Callable[..., T], *args: Any) -> T:
         return self._guard.run(method, *args)
@@ -112,23 +113,22 @@ class SyncedIndex:
             if snapshot and snapshot.turns:
                 self.conversations[name] = self._advanced(name, old, snapshot, tick)
             else:
-                self.index.remove(id_ for turn in old.turns for id_ in turn.ids)
+                ids = _ids_of(old.turns)
+                self.index.remove(ids)
+                self._erase(ids)
                 self.conversations.pop(name, None)
                 self._private.pop(name, None)
                 self._unstored.pop(name, None)
-                self._holds_erased |= bool(old.turns)
 
     def unembedded(self) -> list[str]:
         """Point each message at its vector, and give the texts that have none yet."""
-        index, missing = self.index, {}
-        for id_ in range(self._first_unembedded, len(index.messages)):
-            if message := index.messages[id_]:
-                index.rows["vector"][id_] = row = self.vectors.row_of(message.text)
-                if not row:
-                    missing[message.text] = id_
-            if not missing:
-                self._first_unembedded = id_ + 1
-        return list(missing)
+        index = self.index
+        ids = index.live_from(self._first_unembedded)
+        rows = list(map(self.vectors.row_of, index.rows["text_hash"][ids].tolist()))
+        index.rows["vector"][ids] = rows
+        missing = [id_ for id_, row in zip(ids, rows, strict=True) if not row]
+        self._first_unembedded = missing[0] if missing else index.end
+        return list(dict.fromkeys(message.text for message in index.messages.get(missing)))
 
     def add_vectors(self, texts: Sequence[str], vectors: Sequence[Sequence[float]]) -> None:
         self.vectors.add(texts, vectors)
@@ -137,7 +137,7 @@ class SyncedIndex:
         """Drop vectors of another length. The model has changed, though its identity has not."""
         if not self.vectors.fits(width):
             self.vectors, self._first_unembedded = Vectors(), 1
-            self._mark_unstored(filter(None, self.index.messages))
+            self._mark_unstored(self.index.messages.get(self.index.live_from(1)))
 
     def unstored(self) -> list[tuple[str | None, list[int]]]:
         """The positions of the records that lack their vector, unless some are yet to be made."""
@@ -171,7 +171,7 @@ class SyncedIndex:
         similarity: Floats | None = None
         if query_vector is not None:
             self.unembedded()
-            rows = index.rows["vector"][: len(index.messages)] * index.live
+            rows = index.rows["vector"][: index.end] * index.live
             similarity = self.vectors.similarity(query_vector, rows)
         return signals_of(index, question, similarity)
 
@@ -187,7 +187,7 @@ class SyncedIndex:
 
         Private turns are found only in the conversations that `private_in` names.
         """
-        if self._holds_erased or len(self.index.messages) > 2 * self.index.count + _SPARE_MESSAGES:
+        if self.index.end > 2 * self.index.count + _SPARE_MESSAGES:
             with self._reset_on_failure():
                 self._compact()
         if not self.index.count:
@@ -196,7 +196,7 @@ class SyncedIndex:
             id_ for name, ids in self._private.items() if name not in private_in for id_ in ids
         ]
         ids = order(self.index, _without(hidden, self.signals(question, query_vector))).tolist()
-        found = list(filter(None, map(self.index.messages.__getitem__, ids)))
+        found = self.index.messages.get(ids)
         names = {message.conversation for message in found}
         indexed = self.conversations
         return found, {name: indexed[name] for name in names if indexed[name].checked < since}
@@ -228,22 +228,24 @@ class SyncedIndex:
         if self.stored_model:
             for turn, (*_, messages) in zip(snapshot.turns[same:], new, strict=True):
                 self._load_vectors(turn, messages)
-        # Trimming happens on every turn, so what it removes waits for the usual compaction.
-        is_edited = old.revision != snapshot.header.revision
-        self._holds_erased |= self._loses_text(gone if is_edited else gone[first:], new)
-        gone_ids = [id_ for turn in gone for id_ in turn.ids]
+        gone_ids = _ids_of(gone)
         self.index.remove(gone_ids)
         self._private.get(name, set()).difference_update(gone_ids)
+        turns = self._extended(name, kept, new)
+        # Trimming happens on every turn, so what it removes waits for the usual compaction.
+        is_edited = old.revision != snapshot.header.revision
+        self._erase(gone_ids if is_edited else _ids_of(gone[first:]))
         stamp = snapshot.cursor.stamp if is_whole and snapshot.cursor.is_unique else None
-        return IndexedConversation(
-            self._extended(name, kept, new), stamp, snapshot.header.revision, tick
-        )
+        return IndexedConversation(turns, stamp, snapshot.header.revision, tick)
 
-    def _loses_text(self, gone: list[_IndexedTurn], new: list[_NewTurn]) -> bool:
-        """Whether any message is removed for good, rather than moved or written again."""
-        texts = {message.text for *_, messages in new for message in messages} if gone else set()
-        removed = (self.index.messages[id_] for turn in gone for id_ in turn.ids)
-        return any(message and message.text not in texts for message in removed)
+    def _erase(self, ids: list[int]) -> None:
+        """Drop the text, terms and vectors of removed messages. A live twin keeps its vector."""
+        if not ids:
+            return
+        self.index.erase(ids)
+        hashes = self.index.rows["text_hash"][: self.index.end]
+        erased = hashes[ids]
+        self.vectors.erase(erased[~np.isin(erased, hashes[self.index.live])].tolist())
 
     def _extended(
         self, name: str | None, turns: list[_IndexedTurn], new: list[_NewTurn]
@@ -266,18 +268,22 @@ class SyncedIndex:
 
     def _compact(self) -> None:
         """Rebuild the index without the rows of removed messages."""
-        messages, conversations = self.index.messages, dict(self.conversations)
-        self.index, self._first_unembedded = Index(), 1
-        self._private, self._holds_erased = {}, False
-        self.vectors = self.vectors.only(each.text for each in messages if each)
+        before, conversations = self.index, dict(self.conversations)
+        self.index, self._first_unembedded, self._private = Index(), 1, {}
+        self.vectors = self.vectors.only(before.rows["text_hash"][before.live_from(1)].tolist())
         for name, old in conversations.items():
+            messages = iter(before.messages.get(_ids_of(old.turns)))
             turns = [
-                (start, version, is_private, list(filter(None, messages[ids.start : ids.stop])))
+                (start, version, is_private, list(islice(messages, len(ids))))
                 for start, version, is_private, ids in old.turns
             ]
             self.conversations[name] = IndexedConversation(
                 self._extended(name, [], turns), old.stamp, old.revision, old.checked
             )
+
+
+def _ids_of(turns: list[_IndexedTurn]) -> list[int]:
+    return [id_ for turn in turns for id_ in turn.ids]
 
 
 def _without(hidden: list[int], signals: Signals) -> Signals:

@@ -22,7 +22,9 @@ class Vectors:
 
     def __init__(self) -> None:
         self._rows: dict[int, int] = {}
+        """Each vector's row, by the hash of its text."""
         self._matrix = np.zeros((1, 0), np.float32)
+        self._end = 1
 
     @property
     def size(self) -> int:
@@ -34,7 +36,7 @@ class Vectors:
 
     def encoded(self, text: str) -> str:
         """The text's vector in base64, at one byte for each dimension. Empty if it has none."""
-        if not (row := self.row_of(text)):
+        if not (row := self.row_of(hash(text))):
             return ""
         vector = self._matrix[row]
         scaled = np.rint(vector * 127 / (np.abs(vector).max(initial=0) or 1))
@@ -51,26 +53,36 @@ class Vectors:
         self.add([text], vector[None].astype(np.float32))
         return True
 
-    def row_of(self, text: str) -> int:
-        return self._rows.get(hash(text), 0)
+    def row_of(self, text_hash: int) -> int:
+        return self._rows.get(text_hash, 0)
 
     def add(self, texts: Sequence[str], vectors: Sequence[Sequence[float]] | Floats) -> None:
-        units = _unit(vectors)
-        matrix = self._matrix if self._rows else np.zeros((1, units.shape[1]), np.float32)
-        self._matrix = grown(matrix, len(self._rows) + len(texts) + 1)
-        for text, unit in zip(texts, units, strict=True):
-            self._matrix[self._rows.setdefault(hash(text), len(self._rows) + 1)] = unit
+        self._add(list(map(hash, texts)), _unit(vectors))
 
-    def only(self, texts: Iterable[str]) -> "Vectors":
-        kept, known = Vectors(), list(filter(self.row_of, texts))
-        kept.add(known, self._matrix[[self.row_of(text) for text in known]])
+    def erase(self, text_hashes: Iterable[int]) -> None:
+        for text_hash in text_hashes:
+            self._matrix[self._rows.pop(text_hash, 0)] = 0
+
+    def only(self, text_hashes: Iterable[int]) -> "Vectors":
+        kept, known = Vectors(), list(filter(self.row_of, text_hashes))
+        kept._add(known, self._matrix[list(map(self.row_of, known))])
         return kept
+
+    def _add(self, text_hashes: Sequence[int], units: Floats) -> None:
+        if not self._rows:
+            self._matrix, self._end = np.zeros((1, units.shape[1]), np.float32), 1
+        self._matrix = grown(self._matrix, self._end + len(text_hashes))
+        for text_hash, unit in zip(text_hashes, units, strict=True):
+            if text_hash not in self._rows:
+                self._rows[text_hash] = self._end
+                self._end += 1
+            self._matrix[self._rows[text_hash]] = unit
 
     def similarity(self, query: Sequence[float], rows: Ids) -> Floats | None:
         """Each row's similarity to the query, in standard deviations, as models' scales differ."""
         if not rows.any():
             return None
-        cosines = (self._matrix[: len(self._rows) + 1] @ _unit(query))[rows]
+        cosines = (self._matrix[: self._end] @ _unit(query))[rows]
         known = cosines[rows > 0]
         similarity: Floats = (cosines - known.mean()) / (known.std() + 1e-3) * (rows > 0)
         return similarity
