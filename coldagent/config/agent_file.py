@@ -79,6 +79,8 @@ class AgentFile:
                 model=given.model,
                 models=settings.models | given.models,
                 stores=settings.stores | given.stores,
+                turn_cache_mb=given.turn_cache_mb,
+                index_cache_mb=given.index_cache_mb,
             )
         return keys, replace(self._context, given_settings=settings)
 

@@ -1,15 +1,10 @@
 """What a config's names and relative paths are resolved against."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from coldagent.config.settings import Settings
+from coldagent.config.settings import Settings
 
 
 @dataclass
@@ -29,9 +24,6 @@ class Context:
 
     @property
     def settings(self) -> Settings:
-        # Read on first use: a config that names nothing needs no file and no pydantic-settings.
         if self.given_settings is None:
-            from coldagent.config.settings import Settings
-
             self.given_settings = Settings()
         return self.given_settings

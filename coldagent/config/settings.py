@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dotenv import dotenv_values
-from pydantic import Field, ValidationError
+from pydantic import Field, PositiveFloat, ValidationError
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -24,7 +24,7 @@ DOTENV, SETTINGS_FILE = Path(".env"), Path("coldagent.toml")
 
 
 class Settings(BaseSettings):
-    """The default model, and named models and stores.
+    """The default model, named models and stores, and the sizes of the process's caches.
 
     They come from arguments, then the environment, then `.env`, then `coldagent.toml`.
     """
@@ -37,6 +37,10 @@ class Settings(BaseSettings):
     """The keys of the model to use when none is given."""
     models: dict[str, dict[str, Any]] = Field(default={}, repr=False)
     stores: dict[str, Any] = Field(default={}, repr=False)
+    turn_cache_mb: PositiveFloat | None = None
+    """The size of the process's cache of conversations' latest turns. The default is 200."""
+    index_cache_mb: PositiveFloat | None = None
+    """The size of the process's cache of recall's indexes. The default is 1000."""
 
     def __init__(self, **values: Any) -> None:
         try:
@@ -85,6 +89,8 @@ class _SettingsKeys(Keys):
     model: dict[str, Any] = Field(default={})
     models: dict[str, dict[str, Any]] = Field(default={})
     stores: dict[str, Any] = Field(default={})
+    turn_cache_mb: PositiveFloat | None = None
+    index_cache_mb: PositiveFloat | None = None
 
 
 def _folded(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,4 +106,5 @@ def _folded(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return folded
 
     models = {name: names(model) for name, model in names(keys.models).items()}
-    return {"model": names(keys.model), "models": models, "stores": names(keys.stores)}
+    sizes = keys.model_dump(include={"turn_cache_mb", "index_cache_mb"}, exclude_none=True)
+    return {"model": names(keys.model), "models": models, "stores": names(keys.stores), **sizes}

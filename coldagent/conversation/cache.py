@@ -9,11 +9,15 @@ T = TypeVar("T")
 
 
 class Cache(Generic[T]):
-    """A cache that, when full, drops the oldest entries of the least recently active user."""
+    """A cache that, when full, drops the oldest entries of the least recently active user.
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes, self._bytes = max_bytes, 0
+    An entry that is larger than the whole cache is kept beside it, until another such entry comes.
+    """
+
+    def __init__(self, megabytes: float) -> None:
+        self.megabytes, self._bytes = megabytes, 0
         self._users: OrderedDict[object, OrderedDict[object, tuple[T, int]]] = OrderedDict()
+        self._oversized: tuple[object, object] | None = None
         self._guard = Guard()
 
     def get(self, user: object, name: object) -> T | None:
@@ -24,23 +28,41 @@ class Cache(Generic[T]):
     def put(self, user: object, name: object, value: T, size: int) -> None:
         self._guard.run(self._put, user, name, value, size)
 
+    def get_or_put(self, user: object, name: object, value: T, size: int) -> T:
+        """The entry that is there, or else `value`. Callers at the same moment get the same one."""
+        return self._guard.run(self._get_or_put, user, name, value, size)
+
     def drop(self, user: object, name: object = None) -> None:
         """Remove one entry or, without a name, all of the user's entries."""
         names = list(self._users.get(user, ())) if name is None else [name]
         for each in names:
             self._guard.run(self._drop, user, each)
 
+    def _get_or_put(self, user: object, name: object, value: T, size: int) -> T:
+        if (known := self.get(user, name)) is not None:
+            return known
+        self._put(user, name, value, size)
+        return value
+
     def _put(self, user: object, name: object, value: T, size: int) -> None:
+        most = self.megabytes * 1e6
         self._drop(user, name)
-        if size <= self._max_bytes:  # a larger entry would empty the cache and still not fit
-            self._users.setdefault(user, OrderedDict())[name] = value, size
-            self._users.move_to_end(user)
-            self._bytes += size
-        while self._bytes > self._max_bytes and self._users:
-            oldest, entries = next(iter(self._users.items()))
-            self._drop(oldest, next(iter(entries), ""))
+        if size > most:
+            if self._oversized:
+                self._drop(*self._oversized)
+            self._oversized, size = (user, name), 0
+        self._users.setdefault(user, OrderedDict())[name] = value, size
+        self._users.move_to_end(user)
+        self._bytes += size
+        while self._bytes > most:
+            keys = ((each, name) for each, entries in self._users.items() for name in entries)
+            if not (oldest := next((key for key in keys if key != self._oversized), None)):
+                break
+            self._drop(*oldest)
 
     def _drop(self, user: object, name: object) -> None:
+        if self._oversized == (user, name):
+            self._oversized = None
         if (entries := self._users.get(user)) is not None:
             self._bytes -= entries.pop(name, (None, 0))[1]
             if not entries:

@@ -31,8 +31,6 @@ from coldagent.stores.contract import (
     unescape,
 )
 
-CACHE_BYTES = 200_000_000
-INDEX_BYTES = 1_000_000_000
 _DECODED_ON_THE_LOOP = 256
 _BYTES_PER_MESSAGE_OBJECT = 1500
 _RESEALED_AT_ONCE = 500
@@ -83,9 +81,15 @@ class _Cached(NamedTuple):
     stored_bytes: int
 
 
-_cache = Cache[_Cached](CACHE_BYTES)
-indexes = Cache[Any](INDEX_BYTES)
+_cache = Cache[_Cached](megabytes=200)
+indexes = Cache[Any](megabytes=1000)
 """Recall's indexes. They have their own cache, since rebuilding one may cost provider calls."""
+
+
+def bound_caches(turn_megabytes: float | None, index_megabytes: float | None) -> None:
+    """Set the size of the process's two caches. None leaves one as it is."""
+    _cache.megabytes = turn_megabytes or _cache.megabytes
+    indexes.megabytes = index_megabytes or indexes.megabytes
 
 
 class Log:

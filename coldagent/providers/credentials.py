@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from coldagent.config.settings import dotenv_variables
 from coldagent.errors import ConfigError
 from coldagent.providers.profiles import ProviderProfile
 
@@ -58,8 +59,4 @@ def settle_key(
 
 
 def _dotenv(folder: Path) -> Mapping[str, str]:
-    if not any((each / ".env").is_file() for each in (Path(), folder)):
-        return {}  # without the import of pydantic-settings
-    from coldagent.config.settings import dotenv_variables
-
     return {**dotenv_variables(), **dotenv_variables(folder)}

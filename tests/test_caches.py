@@ -1,0 +1,106 @@
+"""The sizes of the process's caches, and the work that they save."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from langchain_core.embeddings import Embeddings
+
+from coldagent import Agent, ConfigError, Settings
+from coldagent.testing import ScriptedChatModel
+from tests.support.helpers import FILLER, exchanges, run_python
+
+
+class Counted(Embeddings):
+    def __init__(self, seconds=0):
+        self.embedded, self.seconds = [], seconds
+
+    def embed_documents(self, texts):
+        self.embedded += texts
+        time.sleep(self.seconds)
+        return [[1.0, len(text)] for text in texts]
+
+    def embed_query(self, text):
+        return [1.0, 1.0]
+
+
+@pytest.fixture
+def recalling(name):
+    def build(embeddings=None, **sizes):
+        recall = {"scope": "user", "embeddings": embeddings}
+        agent = Agent(
+            chat_model=ScriptedChatModel(),
+            chat_memory={"recall": recall},
+            name=name,
+            settings=Settings(**sizes),
+        )
+        for user in "ada", "bob":
+            agent.memory.history(user).add_messages(exchanges(*FILLER[:40], f"I am {user}"))
+        return agent
+
+    yield build
+    build(turn_cache_mb=200, index_cache_mb=1000)
+
+
+@pytest.fixture
+def indexed(monkeypatch):
+    """The messages that have been put into an index."""
+    from coldagent.recall.index import Index
+
+    messages, add = [], Index.add
+
+    def counted(self, new, before):
+        messages.extend(new)
+        return add(self, new, before)
+
+    monkeypatch.setattr(Index, "add", counted)
+    return messages
+
+
+@pytest.mark.parametrize(("megabytes", "builds"), [(1000, 2), (0.04, 4)])
+def test_the_index_cache_has_the_size_that_is_set(recalling, indexed, megabytes, builds):
+    agent = recalling(index_cache_mb=megabytes)
+    for user in "ada", "bob", "ada", "bob":
+        assert agent.memory.search(user, user)[0].text == f"I am {user}"
+    assert len(indexed) == builds * 82
+
+
+def test_an_index_larger_than_the_cache_is_kept_while_smaller_ones_come_and_go(recalling, indexed):
+    agent = recalling(index_cache_mb=0.01)
+    for number in range(20):
+        assert agent.memory.search("ada", "ada")[0].text == "I am ada"
+        assert agent.memory.search("anything", f"new {number}") == []
+    assert len(indexed) == 82
+
+
+def test_empty_indexes_fill_the_cache_too(recalling, indexed):
+    agent = recalling(index_cache_mb=0.1)
+    for user in "ada", *range(100), "ada":
+        agent.memory.search("ada", user)
+    assert len(indexed) == 2 * 82
+
+
+def test_turns_are_whole_with_a_tiny_turn_cache(recalling):
+    agent = recalling(turn_cache_mb=0.001)
+    for user in "ada", "bob", "ada":
+        assert f"I am {user}" in [each.text for each in agent.preview("Hi", user).messages]
+
+
+def test_the_sizes_are_read_from_the_environment_and_the_file(monkeypatch, tmp_path):
+    (tmp_path / "coldagent.toml").write_text("indexCacheMb = 7")
+    monkeypatch.setenv("COLDAGENT_TURN_CACHE_MB", "5")
+    code = """
+from coldagent import Agent
+from coldagent.conversation import log
+from coldagent.testing import ScriptedChatModel
+Agent(chat_model=ScriptedChatModel(), chat_memory=True)
+print(log._cache.megabytes, log.indexes.megabytes)
+"""
+    assert run_python(code).split() == ["5.0", "7.0"]
+
+
+@pytest.mark.parametrize("size", [0, -1, "lots", float("nan")])
+def test_a_size_must_be_a_positive_number(size):
+    with pytest.raises(ConfigError, match="index_cache_mb"):
+        Settings(index_cache_mb=size)
