@@ -104,3 +104,41 @@ print(log._cache.megabytes, log.indexes.megabytes)
 def test_a_size_must_be_a_positive_number(size):
     with pytest.raises(ConfigError, match="index_cache_mb"):
         Settings(index_cache_mb=size)
+
+
+def test_first_searches_in_several_threads_embed_each_text_once(recalling, indexed):
+    embeddings = Counted(seconds=0.1)
+    agent = recalling(embeddings)
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda _: agent.memory.search("ada", "ada")[0].text, range(6)))
+    assert found == ["I am ada"] * 6
+    assert len(indexed) == 82
+    assert len(embeddings.embedded) == len(set(embeddings.embedded)) > 40
+
+
+def test_first_turns_in_several_tasks_embed_each_text_once(recalling):
+    embeddings = Counted(seconds=0.1)
+    agent = recalling(embeddings)
+
+    async def turns():
+        await asyncio.gather(*(agent.apreview("ada?", "ada", conversation=n) for n in range(6)))
+
+    asyncio.run(turns())
+    assert len(embeddings.embedded) == len(set(embeddings.embedded)) > 40
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_sync_search_does_not_wait_for_a_task_on_its_own_loop(recalling, is_cancelled):
+    agent = recalling(Counted())
+
+    async def both():
+        first = asyncio.create_task(agent.memory.asearch("ada", "ada"))
+        await asyncio.sleep(0)
+        if is_cancelled:
+            first.cancel()
+            assert await asyncio.wait_for(agent.memory.asearch("ada", "ada"), 30)
+        assert agent.memory.search("ada", "ada")[0].text == "I am ada"
+        await asyncio.wait([first])
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(asyncio.run, both()).result(30)

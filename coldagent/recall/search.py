@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 from itertools import count
+from typing import cast
 
 from langchain_core.embeddings import Embeddings
 
@@ -88,10 +89,7 @@ class RecallSearch:
         user, name = log.cache_key
         private_in = [unescape(name)] if is_within else []
         key = None if everywhere else name, log.key_fingerprint, self._model_identity
-        if not (synced := indexes.get(user, key)):
-            stores_vectors = self._stores_vectors and log.store.can_trim
-            synced = SyncedIndex(self._model_identity if stores_vectors else "")
-            indexes.put(user, key, synced, 0)
+        synced = yield from self._index_for(log, key)
         if synced.stored_model:  # cached turns lack any vectors that another worker has added
             past = None
         reader, since = _Reader(log, synced, past), next(_ticks)
@@ -112,7 +110,21 @@ class RecallSearch:
                 if all(indexed.checked > since for indexed in unchecked.values()):
                     return list(found)
         finally:
+            synced.first_search.finish()
             indexes.put(user, key, synced, synced.size)
+
+    def _index_for(self, log: Log, key: object) -> Flow[SyncedIndex]:
+        """A new index for the caller to fill, or the cached one once its first search is over."""
+        user = log.cache_key[0]
+        synced: SyncedIndex | None = indexes.get(user, key)
+        if not synced:
+            stores_vectors = self._stores_vectors and log.store.can_trim
+            new = SyncedIndex(self._model_identity if stores_vectors else "")
+            synced = cast("SyncedIndex", indexes.get_or_put(user, key, new, new.size))
+            if synced is new:
+                return new
+        yield from synced.first_search.wait()
+        return synced
 
     def _embed(self, synced: SyncedIndex, query: str) -> Flow[Sequence[float] | None]:
         """Embed the messages that have no vector yet, and give the query's vector."""

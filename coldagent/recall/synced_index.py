@@ -14,6 +14,7 @@ from coldagent.conversation.log import Snapshot
 from coldagent.conversation.turn import StoredTurn, StoredVector, text_key
 from coldagent.prompt.framing import StoredMessage, messages_in
 from coldagent.recall.index import NO_MESSAGE, Floats, Ids, Index
+from coldagent.recall.shared_work import SharedWork
 from coldagent.recall.signals import Question, Signals, signals_of
 from coldagent.recall.vectors import Vectors
 from coldagent.runtime import Guard
@@ -80,6 +81,8 @@ class SyncedIndex:
     def __init__(self, stored_model: str = "") -> None:
         self.stored_model = stored_model
         """The identity of the embedding model, if its vectors are kept in the store."""
+        self.first_search = SharedWork()
+        """It reads and embeds everything, so searches that begin meanwhile wait for it."""
         self._guard = Guard()
         self._reset(Vectors())
 
