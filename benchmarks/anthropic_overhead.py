@@ -15,7 +15,7 @@ from urllib.request import urlopen
 from benchmarks.contenders import Bare, ColdAgent, PydanticAi, Setup
 from benchmarks.overhead import cpu, milliseconds
 from benchmarks.report import table
-from benchmarks.rows import astream, awaited, chat, one_by_one
+from benchmarks.rows import astream, awaited, chat, stream
 from coldagent import ChatModel
 from harness import servers
 
@@ -23,7 +23,7 @@ MODEL, MAX_TOKENS, ROUNDS, TURNS = "claude-haiku-4-5", 1024, 10, 5
 ROWS = [
     ("`chat`, 20 messages", 20, "chat", chat),
     ("`chat`, 200 messages", 200, "chat", chat),
-    ("stream", 20, "stream", one_by_one(lambda contender, user: list(contender.stream(user)))),
+    ("stream", 20, "stream", stream),
     ("async stream", 20, "astream", awaited(astream)),
 ]
 

@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from benchmarks.instant_provider import ANSWER
@@ -35,6 +36,8 @@ class Setup:
     """"python" or "mcp"."""
     memory: dict = field(default_factory=dict)
     """What coldagent's chat_memory has beyond, or in place of, Redis and a message window."""
+    is_traced: bool = False
+    """Whether each library reports its runs, in its own way, to a listener that drops them."""
 
 
 def add(a: int, b: int) -> int:
@@ -90,8 +93,20 @@ class Contender:
 
 
 class RunnableContender(Contender):
+    @cached_property
+    def tracing(self):
+        from langchain_core.callbacks import BaseCallbackHandler
+
+        class Listener(BaseCallbackHandler):
+            run_inline = True  # as LangSmith's tracer does
+
+            def on_chat_model_start(self, *args, **kwargs):
+                pass
+
+        return {"callbacks": [Listener()]} if self.setup.is_traced else {}
+
     def config(self, user):
-        return {"configurable": {"session_id": user, "thread_id": user}}
+        return {"configurable": {"session_id": user, "thread_id": user}, **self.tracing}
 
     def chat(self, user):
         return self.runnable.invoke(self.input(), self.config(user))
@@ -139,18 +154,19 @@ class Bare(RunnableContender):
         return self.prompt
 
     def config(self, user):
-        return {}
+        return self.tracing
 
     def chat(self, user):
-        reply = self.runnable.invoke(self.prompt)
+        reply = self.runnable.invoke(self.prompt, self.tracing)
         if self.tool:
-            self.runnable.invoke([*self.prompt, reply, self.tool.invoke(reply.tool_calls[0])])
+            result = self.tool.invoke(reply.tool_calls[0], self.tracing)
+            self.runnable.invoke([*self.prompt, reply, result], self.tracing)
 
     async def achat(self, user):
-        reply = await self.runnable.ainvoke(self.prompt)
+        reply = await self.runnable.ainvoke(self.prompt, self.tracing)
         if self.tool:
-            result = await self.tool.ainvoke(reply.tool_calls[0])
-            await self.runnable.ainvoke([*self.prompt, reply, result])
+            result = await self.tool.ainvoke(reply.tool_calls[0], self.tracing)
+            await self.runnable.ainvoke([*self.prompt, reply, result], self.tracing)
 
 
 class ColdAgent(RunnableContender):
@@ -186,16 +202,16 @@ class ColdAgent(RunnableContender):
         return self.question
 
     def chat(self, user):
-        return self.runnable.chat(self.question, user)
+        return self.runnable.chat(self.question, user, config=self.tracing)
 
     async def achat(self, user):
-        return await self.runnable.achat(self.question, user)
+        return await self.runnable.achat(self.question, user, config=self.tracing)
 
     def stream(self, user):
-        return self.runnable.chat_stream(self.question, user)
+        return self.runnable.chat_stream(self.question, user, config=self.tracing)
 
     def astream(self, user):
-        return self.runnable.achat_stream(self.question, user)
+        return self.runnable.achat_stream(self.question, user, config=self.tracing)
 
 
 class Stock(RunnableContender):
@@ -285,7 +301,7 @@ class CreateAgent(RunnableContender):
 
 
 class AgentsSdk(Contender):
-    """OpenAI's Agents SDK with tracing off, and its RedisSession or SQLiteSession."""
+    """OpenAI's Agents SDK, with its RedisSession or SQLiteSession."""
 
     name = "Agents SDK"
 
@@ -294,7 +310,15 @@ class AgentsSdk(Contender):
         import openai
         import redis.asyncio
 
-        agents.set_tracing_disabled(True)
+        class Listener(agents.TracingProcessor):
+            def drop(self, *args):
+                pass
+
+            on_trace_start = on_trace_end = on_span_start = on_span_end = drop
+            shutdown = force_flush = drop
+
+        agents.set_trace_processors([Listener()])  # in place of the one that uploads
+        agents.set_tracing_disabled(not self.setup.is_traced)
         self.sdk, self.sessions = agents, {}
         client = openai.AsyncOpenAI(base_url=self.setup.url, api_key="none")
         self.model = agents.OpenAIChatCompletionsModel(MODEL, client)
@@ -382,6 +406,7 @@ class PydanticAi(Contender):
 
         tools = [add] if self.setup.tools == "python" else []
         self.agent = Agent(self.model, instructions=PERSONA, tools=tools, toolsets=self.toolsets)
+        self.agent.instrument = self.setup.is_traced
 
     def load(self, user, turns):
         from pydantic_ai import ModelRequest, ModelResponse, TextPart, UserPromptPart

@@ -13,6 +13,7 @@ from benchmarks.contenders import QUESTION
 
 KEY = "A" * 43
 IN_PROCESS = {"persistent_store": "memory://"}
+TRACED = {"is_traced": True}
 
 
 def now():
@@ -97,6 +98,7 @@ def cold_start(contender, users):
 
 
 chat = one_by_one(lambda contender, user: contender.chat(user))
+stream = one_by_one(lambda contender, user: list(contender.stream(user)))
 
 
 @dataclass
@@ -122,9 +124,14 @@ def rows(stores):
         Row("`achat`", awaited(achat)),
         Row("`achat`, 30 at once", at_once, users=30, turns=1),
         Row("`achat`, 500 at once", at_once, users=500, turns=1, rounds=3),
-        Row("stream", one_by_one(lambda contender, user: list(contender.stream(user))), "stream"),
+        Row("stream", stream, "stream"),
         Row("async stream", awaited(astream)),
         Row("async stream, first token", awaited(first_token)),
+        Row("traced `chat`", setup=TRACED),
+        Row("traced `achat`, 30 at once", at_once, setup=TRACED, users=30, turns=1),
+        Row("traced stream", stream, "stream", setup=TRACED),
+        Row("traced async stream", awaited(astream), setup=TRACED),
+        Row("traced, 200 messages", setup={**TRACED, "window": 200}),
         Row("`invoke`", one_by_one(lambda contender, user: contender.invoke(user)), "invoke"),
         Row("`batch` of 50", batch, "batch", users=50, turns=1),
         Row("tool turn", setup={"tools": "python"}),
