@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator
-from contextlib import closing, suppress
+from contextlib import suppress
+from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any
 
-from coldagent.providers.http.connections import Hangup
+from coldagent.providers.http.connections import Hangup, HungUp
 from coldagent.runtime import on_thread
 
 
@@ -28,31 +29,44 @@ class Stop:
             self._wake()
 
     def until_set(self, source: Generator[Any]) -> Generator[Any]:
-        """Yield chunks until stopped. A thread reads them, as some reads cannot be interrupted."""
-        queue = SimpleQueue[Any]()
-        hangup = Hangup()
+        """Yield chunks until stopped.
+
+        A thread reads them, as some reads cannot be interrupted. Once they come from a socket that
+        the hangup can close, the caller reads the rest, since a thread costs time on each chunk.
+        """
+        queue, hangup, context = SimpleQueue[Any](), Hangup(), copy_context()
+        chunks = hangup.watching(source)
         is_wanted = True
 
         def pump() -> None:
             try:
-                with hangup.watching(), closing(source):
-                    for chunk in source:
-                        queue.put(chunk)
-                        if not is_wanted:
-                            break
+                for chunk in chunks:
+                    queue.put(chunk)
+                    if not is_wanted or hangup.has_sockets:
+                        break
             finally:
                 queue.put(None)
 
-        reading = on_thread(pump)
-        self._wake = lambda: queue.put(None)
+        def wake() -> None:
+            queue.put(None)
+            hangup.hang_up()
+
+        pumping = on_thread(context.run, pump)
+        self._wake = wake
         try:
             while not self.is_set and (chunk := queue.get()) is not None:
                 yield chunk
             if not self.is_set:
-                reading.result()
+                pumping.result()
+            while not self.is_set and (chunk := context.run(next, chunks, None)) is not None:
+                yield chunk
+        except (Exception, HungUp):
+            if not self.is_set:
+                raise
         finally:
             is_wanted = False
             hangup.hang_up()
+            pumping.add_done_callback(lambda _: context.run(chunks.close))
 
     async def anext(self, source: AsyncIterator[Any], end: None) -> Any:
         """Await the next chunk, or give `end` if stopped. Cheaper than `asyncio.timeout`."""

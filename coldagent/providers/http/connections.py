@@ -11,14 +11,16 @@ import socket
 import ssl
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 from urllib.request import getproxies
 
 from coldagent.runtime import PerLoop, PerProcess
+
+T = TypeVar("T")
 
 # As the OpenAI and Anthropic clients do: a silent wait for a long reply must survive a NAT.
 _PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -31,7 +33,7 @@ _MOST_IDLE = 100
 _FOR_POOL = "verify", "cert", "trust_env", "http1", "http2", "limits", "proxy", "socket_options"
 
 
-class _HungUp(BaseException):
+class HungUp(BaseException):
     """This ends a stopped request. It is no `Exception`, since clients would retry after one."""
 
 
@@ -49,12 +51,15 @@ class Hangup:
         self._lock, self._is_hung_up, self._is_over = threading.Lock(), False, False
         self._borrowed: dict[Transport, _Line] = {}
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Covers the requests that are made inside it through our transport."""
+    @property
+    def has_sockets(self) -> bool:
+        return any(line.sockets for line in self._borrowed.values())
+
+    def watching(self, source: Generator[T]) -> Generator[T]:
+        """Read `source`, and cover its requests through our transport. Use it in one context."""
         token = _hangup.set(self)
         try:
-            yield
+            yield from source
         finally:
             _hangup.reset(token)
             with self._lock:
@@ -75,7 +80,7 @@ class Hangup:
         """Call `send` with a pool whose sockets `hang_up` can reach."""
         with self._lock:
             if self._is_hung_up:
-                raise _HungUp
+                raise HungUp
             if not (line := self._borrowed.get(owner)):
                 line = self._borrowed[owner] = owner.lend()
         theirs = request.extensions.get("trace")
@@ -94,7 +99,7 @@ class Hangup:
             return send(line.pool)
         except Exception:
             if self._is_hung_up:
-                raise _HungUp from None
+                raise HungUp from None
             raise
 
     @staticmethod
