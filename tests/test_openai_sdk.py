@@ -133,6 +133,21 @@ def test_keep_alive_comments_do_not_hold_off_the_chunk_timeout(raw):
         WAYS["astream"](agent, "a")
 
 
+@pytest.mark.parametrize(
+    ("keys", "error"),
+    [({"timeout": 0.3}, "timed out"), ({"options": {"stream_chunk_timeout": 0.3}}, "No streaming")],
+)
+def test_a_silent_async_stream_from_anthropic_ends(raw, keys, error):
+    def answer(handler):
+        handler.begin()
+        handler.wait_for_hangup()
+
+    raw.answer = answer
+    agent = Agent(chat_model=raw.config(provider="anthropic", max_retries=0, **keys))
+    with pytest.raises(Exception, match=error):
+        WAYS["astream"](agent, "a")
+
+
 @pytest.mark.parametrize("name", ["openai", "anthropic"])
 @pytest.mark.parametrize("has_headers", [False, True])
 def test_stop_closes_the_request_of_a_silent_model(raw, name, has_headers):

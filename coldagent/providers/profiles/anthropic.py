@@ -1,5 +1,6 @@
 """The profile of Anthropic."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from coldagent.providers.profiles.base import (
     same,
 )
 
+_CHUNK_TIMEOUT_VARIABLE = "LANGCHAIN_ANTHROPIC_STREAM_CHUNK_TIMEOUT_S"
+
 
 class Anthropic(ProviderProfile):
     """This profile is for Anthropic's Messages API."""
@@ -30,6 +33,10 @@ class Anthropic(ProviderProfile):
     takes_formats = True
     media_types = f"{PICTURES}|application/pdf"
     takes_media_in_results = True
+
+    def prepare(self, model_name: str, given: Arguments) -> Arguments:
+        """`timeout` already ends a silent stream, and LangChain's timer costs a task a chunk."""
+        return {} if os.getenv(_CHUNK_TIMEOUT_VARIABLE) else {"stream_chunk_timeout": None}
 
     def rewired(self, model: Any, connect: float | None) -> Any:
         copy = model.model_copy()
