@@ -108,7 +108,7 @@ def _unchanged_messages(old: StoredTurn, new: StoredTurn) -> int:
         return 0
     count = 0
     for before, after in zip(old.messages, new.messages[:-1], strict=False):
-        if before != after:
+        if before is not after and before != after:  # most are the same object, and `!=` is slow
             break
         count += 1
     return count

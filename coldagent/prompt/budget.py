@@ -108,8 +108,7 @@ class Budget:
         passages = framing.framed_passages(source.page_content for source in sources)
         room -= measure.of_text(passages)
 
-        steps = self._steps(parts.steps, room)
-        steps_size = measure.cost(steps)
+        steps, steps_size = self._steps(parts.steps, room)
         room -= steps_size
 
         if summary_size <= room:
@@ -233,14 +232,18 @@ class Budget:
         recall_size = self.measure.of_tokens(self.recall_tokens)
         return room + question_size - next_question_size - summary_size - recall_size
 
-    def _steps(self, steps: Sequence[BaseMessage], room: int) -> list[BaseMessage]:
+    def _steps(self, steps: Sequence[BaseMessage], room: int) -> tuple[list[BaseMessage], int]:
+        """The steps as they are sent, and their size."""
         fitted = [capped(step) for step in steps]
-        if self.measure.cost(fitted) > room:
+        size = self.measure.cost(fitted)
+        if size > room:
             fitted = [without_kept_reasoning(step) for step in fitted]
-        if self.measure.cost(fitted) > room:
+            size = self.measure.cost(fitted)
+        if size > room:
             fitted = shortened(fitted, _cuttable(fitted), room, self.counter)
-            self._checked(room - self.measure.cost(fitted))
-        return fitted
+            size = self.measure.cost(fitted)
+            self._checked(room - size)
+        return fitted, size
 
     def _checked(self, room: int) -> int:
         if room < 0:
