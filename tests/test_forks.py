@@ -93,3 +93,18 @@ def test_a_copy_is_not_recalled_twice_or_after_its_fact_is_forgotten():
     assert agent.memory.search("peanuts", "ada") == []
     agent.chat("I keep bees", "ada", conversation="other")
     assert [hit.conversation for hit in agent.memory.search("bees", "ada")] == ["other"]
+
+
+@pytest.mark.parametrize("rounds", [6, 7, 8, 70])
+def test_a_fork_at_a_long_turn_has_all_of_it_and_nothing_later(rounds):
+    def step() -> str:
+        """Take a step."""
+        return "Stepped."
+
+    replies = [*(tool_call("step") for _ in range(rounds)), "Done.", "Later."]
+    agent, _ = scripted(replies, tools=[step], max_tool_rounds=rounds)
+    long_turn = agent.chat("Walk", "ada").turn_id
+    agent.chat("And now?", "ada")
+    agent.memory.fork(long_turn, "ada", to="other")
+    (copy,) = agent.memory.turns("ada", "other")
+    assert (len(copy.calls), copy.messages[-1].text) == (rounds, "Done.")

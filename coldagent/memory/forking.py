@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from coldagent.conversation.calls import without_open_calls
 from coldagent.conversation.header import ConversationHeader, Summary
-from coldagent.conversation.log import Snapshot
+from coldagent.conversation.log import Log, Snapshot
 from coldagent.conversation.turn import StoredTurn, index_of, new_turn_id, placed
 from coldagent.conversation.writing import change
 from coldagent.errors import ConfigError, RequestError
@@ -12,7 +12,9 @@ from coldagent.flow import Flow
 from coldagent.memory.history import History
 from coldagent.memory.transcript import unknown_turn
 from coldagent.stores.codec import new_id
-from coldagent.stores.contract import Write, mark_of
+from coldagent.stores.contract import EVERYTHING, Write, mark_of
+
+_RECORDS_BEYOND = 16
 
 
 def fork(source: History, turn_id: str, target: History) -> Flow[None]:
@@ -21,18 +23,21 @@ def fork(source: History, turn_id: str, target: History) -> Flow[None]:
         raise ConfigError("fork needs a built-in store.")
     # The target is read first, so that a user who is forgotten meanwhile gets no copy.
     basis = yield from log.head()
-    original = yield from source.log.whole()
-    count = index_of(turn_id, original.turns) + 1
-    if not count:
-        raise unknown_turn()
+    original = yield from _up_to(source.log, turn_id)
+    later = set[str]()
+    for summary in original.header.summaries:
+        # Summaries from version 0.1.0 have no position, only the id of their last turn.
+        is_unplaced = not summary.end and index_of(summary.through, original.turns) < 0
+        if is_unplaced and (yield from source.log.find(summary.through)) is not None:
+            later.add(summary.through)
 
     def plan(now: Snapshot) -> Write:
         if now.length:
             raise RequestError("fork: the conversation `to` has turns already. Choose a new name.")
         if now.cursor.was_erased_since(basis.cursor):
             raise RequestError("fork: the conversation `to` was erased while it was being made.")
-        copies = _copies(original.turns[:count], now.first)
-        turns, summaries = list(copies.values()), _summaries(original, copies)
+        copies = _copies(original.turns, now.first)
+        turns, summaries = list(copies.values()), _summaries(original, copies, later)
         retention = original.retention._replace(bulky=()).counting(turns, None, now.first)
         header = ConversationHeader(
             retention=retention,
@@ -55,6 +60,21 @@ def fork(source: History, turn_id: str, target: History) -> Flow[None]:
         )
 
     yield from change(log, basis, plan, log.head)
+
+
+def _up_to(log: Log, turn_id: str) -> Flow[Snapshot]:
+    """The conversation from its start to the end of that turn."""
+    beyond = _RECORDS_BEYOND
+    for _ in log.attempts():
+        if (start := (yield from log.find(turn_id))) is None:
+            break
+        end = min(start + beyond, EVERYTHING)
+        read = yield from log.fresh(EVERYTHING, lambda snapshot: True, end)
+        at = index_of(turn_id, read.turns)
+        if at >= 0 and read.turns[at].end < end:  # otherwise the turn may go on
+            return read._replace(turns=read.turns[: at + 1])
+        beyond *= 8
+    raise unknown_turn()
 
 
 def _copies(turns: list[StoredTurn], position: int) -> dict[str, StoredTurn]:
@@ -80,10 +100,11 @@ def _copies(turns: list[StoredTurn], position: int) -> dict[str, StoredTurn]:
     }
 
 
-def _summaries(original: Snapshot, copies: dict[str, StoredTurn]) -> tuple[Summary, ...]:
+def _summaries(
+    original: Snapshot, copies: dict[str, StoredTurn], later: set[str]
+) -> tuple[Summary, ...]:
     """The summaries that cover nothing after the copied turns."""
-    later = {turn.id for turn in original.turns[len(copies) :]}
-    end = original.turns[len(copies) - 1].end
+    end = original.turns[-1].end
     kept = []
     for summary in original.header.summaries:
         if copy := copies.get(summary.through):
