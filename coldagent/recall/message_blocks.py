@@ -56,10 +56,14 @@ class MessageBlocks:
         for at in {bisect_right(self._starts, id_) - 1 for id_ in ids}:
             block = pickle.loads(zstandard.decompress(self._blocks[at]))
             kept = [None if id_ in erased else m for id_, m in enumerate(block, self._starts[at])]
-            self._blocks[at] = zstandard.compress(pickle.dumps(kept))
+            self._blocks[at] = _packed(kept, zstandard.ZstdCompressor(level=1))
 
     def _append(self, block: list[Any], compressor: zstandard.ZstdCompressor) -> None:
-        # The copy is made because the result keeps a buffer as large as the input.
-        self._blocks.append(bytes(memoryview(compressor.compress(pickle.dumps(block)))))
+        self._blocks.append(_packed(block, compressor))
         self._starts.append(self._starts[-1] + len(block))
         self.size += _BYTES_PER_BLOCK + len(self._blocks[-1])
+
+
+def _packed(block: list[Any], compressor: zstandard.ZstdCompressor) -> bytes:
+    # The copy is made because the result keeps a buffer as large as the input.
+    return bytes(memoryview(compressor.compress(pickle.dumps(block))))
