@@ -24,7 +24,7 @@ from benchmarks.report import table
 from harness import servers
 
 PER_CONVERSATION = 50
-USERS = {1000: 60, 10_000: 8}
+USERS = {1000: 80, 10_000: 10}
 RECALL = {"scope": "user"}
 
 
@@ -56,14 +56,14 @@ def measure(url, users, size, questions):
 
     def times(user, question):
         return (
-            timed(as_json, user),
+            min(timed(as_json, user) for _ in range(2)),  # the first may wait for new memory
             timed(lambda: messages_from_dict(as_json(user))),
             timed(agent.chat, question, user, conversation="new"),
             timed(agent.chat, question, user, conversation="new"),
         )
 
     asked = zip(range(users), cycle(questions))
-    for user, question in islice(asked, users // 4):  # these pay for imports
+    for user, question in islice(asked, users // 2):  # these pay for imports and shared tables
         times(user, question)
     gc.collect()
     before = resident_bytes()

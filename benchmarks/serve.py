@@ -59,11 +59,11 @@ def endpoint(provider):
     return {"base_url": f"http://127.0.0.1:{provider.port}/v1", "api_key": "none"}
 
 
-def coldagent(provider, redis, workers):
+def coldagent(provider, redis, workers, **memory):
     keys = {
         "name": "helper",
         "chat_model": {"provider": "openai", "model_name": "gpt-4o-mini", **endpoint(provider)},
-        "chat_memory": {"max_messages": 20, "persistent_store": redis.url},
+        "chat_memory": {"max_messages": 20, "persistent_store": redis.url, **memory},
     }
     server = Service()
     (server.folder / "helper.json").write_text(json.dumps(keys))
