@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 import yaml
 
+from coldagent import Agent
 from tests.support.helpers import COMMAND, coldagent, environment, run_python
 from tests.support.provider import Reply
 from tests.support.tools import STDIO
@@ -55,6 +56,18 @@ def test_commands_in_a_piped_chat_then_the_memory_commands(bot):
     assert coldagent("memory", "list", *ada)[1].split()[1:] == ["work"]
     assert coldagent("memory", "show", *ada, "--conversation", "work")[1].startswith("you: one")
     assert len(json.loads(coldagent("memory", "export", *ada)[1])["conversations"]) == 2
+    assert coldagent("memory", "forget", *ada) == (0, "Forgot ada.\n", "")
+    assert coldagent("memory", "forget", *ada) == (1, "", "Error: Nothing is stored for ada.\n")
+
+
+def test_a_user_who_has_only_facts_is_exported_and_forgotten(bot):
+    bot["chat_memory"]["learn"] = True
+    Path("bot.yaml").write_text(yaml.safe_dump(bot))
+    with Agent.from_file("bot.yaml") as agent:
+        agent.memory.set_fact("diet", "I am vegan", "ada")
+    ada = "--config", "bot.yaml", "--user", "ada"
+    code, out, error = coldagent("memory", "export", *ada)
+    assert (code, "I am vegan" in out, error) == (0, True, "")
     assert coldagent("memory", "forget", *ada) == (0, "Forgot ada.\n", "")
     assert coldagent("memory", "forget", *ada) == (1, "", "Error: Nothing is stored for ada.\n")
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from coldagent.agent import Agent
 
 DEFAULT_CONVERSATION = "(default)"
+_NOT_OWN_DATA = {"format", "user_id", "delegates"}  # keys of an export
 
 
 @click.group()
@@ -91,7 +92,7 @@ def export(agent: Agent, user: str | None) -> None:
 @options.user
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def forget(agent: Agent, user: str | None, yes: bool) -> None:
-    """Erase the user's conversations, preferences and persona."""
+    """Erase the user's conversations, facts, preferences and persona."""
     found = True
     with suppress(StoreError):  # data that cannot be read can still be erased
         found = not _is_empty(agent.memory.export(user_id(user)))
@@ -104,8 +105,9 @@ def forget(agent: Agent, user: str | None, yes: bool) -> None:
 
 
 def _is_empty(exported: dict[str, Any]) -> bool:
-    own = any(exported[key] for key in ("conversations", "preferences", "system_message"))
-    return not own and all(map(_is_empty, exported.get("delegates", {}).values()))
+    if any(value for key, value in exported.items() if key not in _NOT_OWN_DATA):
+        return False
+    return all(map(_is_empty, exported.get("delegates", {}).values()))
 
 
 def _who(user: str | None) -> str:
