@@ -205,6 +205,15 @@ def test_an_open_webui_edit_keeps_the_turns_before_it(serve, transcript, kept):
     assert chats(agent) == [kept]
 
 
+def test_open_webui_may_compact_every_earlier_turn_away(serve):
+    agent = helper()
+    client = serve(agent)
+    ask(client, "a", stream=True, extra_headers=OPEN_WEBUI)
+    compacted = [{"role": "system", "content": "[CONVERSATION SUMMARY]\nIt was a."}, *messages("b")]
+    ask(client, messages=compacted, stream=True, extra_headers=OPEN_WEBUI)
+    assert chats(agent) == [["a", "b"]]
+
+
 def test_a_chat_is_continued_without_reading_the_others(serve, monkeypatch):
     agent = helper()
     client, other_worker = serve(agent), serve(agent)

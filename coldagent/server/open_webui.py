@@ -35,3 +35,11 @@ def is_background(headers: Headers, messages: list[Message]) -> bool:
         ("Query:", "History:")
     )
     return chooses_tools or last.startswith(_TASK_OPENINGS)
+
+
+def is_compacted(messages: list[Message]) -> bool:
+    """Whether a summary in the system message stands for the chat's earlier turns."""
+    return any(
+        message["role"] == "system" and "[CONVERSATION SUMMARY]" in text_in(message)
+        for message in messages
+    )

@@ -91,7 +91,7 @@ def parse(raw: bytes, headers: Headers) -> CompletionRequest:
         context=body.get("metadata"),
         is_background=open_webui.is_background(headers, messages),
         # A background request with a prompt that we do not know is never streamed.
-        is_whole_chat=bool(chat and streams),
+        is_whole_chat=bool(chat and streams) and not open_webui.is_compacted(messages),
         answers=body.get("resume", answers),
     )
 
