@@ -77,9 +77,7 @@ class Run:
         if not current.question:
             raise RequestError("A request must end with a user message.")
         parse_request([current.question])  # a bad request must not reach other middleware's models
-        transcript = Transcript(
-            history, history.redactor, earlier, current, thread, is_thread_state=bool(thread)
-        )
+        transcript = _transcript(history, earlier, current, thread)
         snapshot = yield from transcript.read()
         matches = transcript.aligned(snapshot).matches
         stored, failed, carried = matches.get(current), None, 0
@@ -123,13 +121,7 @@ class Run:
         earlier = sent_turns(messages[:start], history.scope_id)
         if ids["was_stored"] or ids["carried"]:
             current.turn_id = ids["turn"]
-        return cls(
-            history,
-            ids,
-            Transcript(
-                history, history.redactor, earlier, current, thread, is_thread_state=bool(thread)
-            ),
-        )
+        return cls(history, ids, _transcript(history, earlier, current, thread))
 
     def stand(self) -> Flow[Stand]:
         snapshot = yield from self.transcript.read()
@@ -145,7 +137,7 @@ class Run:
 
     def marked(self, reply: AIMessage) -> AIMessage:
         """A new reply with its turn's id, by which later runs know that the turn was stored."""
-        ours = {"turn_id": self.ids["turn"], "turn_scope": self.history.scope_id}
+        ours = self.history.reply_marks(self.ids["turn"])
         more = {"question_id": self.ids["question"], "carried": self.ids["carried"]}
         return reply.model_copy(update={"response_metadata": reply.response_metadata | ours | more})
 
@@ -193,7 +185,10 @@ class Run:
                 return True
             write = PendingWrite(
                 basis=stand.snapshot,
-                turns=[*(redacted(_portable(each), history.redactor) for each in added), turn],
+                turns=[
+                    *(redacted(_without_graph_ids(each), history.redactor) for each in added),
+                    turn,
+                ],
                 continues=old,
                 replaces=replaced,
                 trims=is_answered or has_ended,
@@ -306,6 +301,14 @@ class Run:
         return steps
 
 
+def _transcript(
+    history: History, earlier: list[SentTurn], current: SentTurn, thread: str
+) -> Transcript:
+    return Transcript(
+        history, history.redactor, earlier, current, thread, is_thread_state=bool(thread)
+    )
+
+
 def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
@@ -353,7 +356,7 @@ def _first_call(messages: Sequence[BaseMessage], at: int) -> str | None:
     return calls[0].id if calls else None
 
 
-def _portable(turn: StoredTurn) -> StoredTurn:
+def _without_graph_ids(turn: StoredTurn) -> StoredTurn:
     """The question keeps its id, by which the turn is matched."""
     return replace(
         turn, messages=[sendable(m) if m.type == "human" else bare(m) for m in turn.messages]

@@ -334,12 +334,7 @@ class Engine:
         if stored:
             listed = {"pending": [vars(call) for call in calls]} if calls else {}
             # On a copy, since a LangChain cache gives the same message to the next user.
-            ours = {
-                **metadata,
-                "turn_id": stored.id,
-                "turn_scope": self._history.scope_id,
-                **listed,
-            }
+            ours = {**metadata, **self._history.reply_marks(stored.id), **listed}
             raw = raw.model_copy(update={"response_metadata": ours})
         model = metadata.get("model_name") or self._loop.blueprint.model.dialect.model_name
         return ChatResponse(
