@@ -1,13 +1,13 @@
 """`RunnableWithMemory`: an agent's memory, around any chain, model or compiled graph."""
 
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 from uuid import uuid4
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import (
     ConfigurableFieldSpec,
@@ -16,11 +16,9 @@ from langchain_core.runnables import (
     RunnableSequence,
 )
 from langchain_core.runnables.base import RunnableBindingBase
-from langchain_core.runnables.config import ensure_config, get_callback_manager_for_config
 from langchain_core.runnables.graph import Graph
 from langchain_core.runnables.history import RunnableWithMessageHistory
 
-from coldagent import flow
 from coldagent.chat_model import unwrapped
 from coldagent.config.context import Context
 from coldagent.config.sections import AgentKeys, MemoryKeys
@@ -37,8 +35,7 @@ from coldagent.request import as_messages
 from coldagent.turn.tracing import labelled
 from coldagent.turn.with_history import SESSION_SPECS, ids_in
 from coldagent.turn.wrapped import WrappedTurn
-
-_Store = Callable[[Any], Flow[None]]
+from coldagent.turn.wrapped_runnable import StoreOutput, WrappedRunnable
 
 
 class RunnableWithMemory(RunnableWithMessageHistory):
@@ -82,7 +79,9 @@ class RunnableWithMemory(RunnableWithMessageHistory):
         # a failed write is only logged.
         RunnableBindingBase.__init__(
             self,
-            bound=_Turns(runnable, self._begin_graph if is_graph else self._begin),
+            bound=WrappedRunnable(
+                runnable, self._begin_graph if is_graph else self._begin, is_graph
+            ),
             get_session_history=scope.history,
             history_factory_config=history_factory_config or SESSION_SPECS,
             input_messages_key=input_messages_key,
@@ -123,7 +122,9 @@ class RunnableWithMemory(RunnableWithMessageHistory):
         return self.bound.OutputType
 
     def get_graph(self, config: RunnableConfig | None = None) -> Graph:
-        return cast("_Turns", self.bound).runnable.get_graph(config)  # drawing needs no session
+        return cast("WrappedRunnable", self.bound).runnable.get_graph(
+            config
+        )  # drawing needs no session
 
     def _merge_configs(self, *configs: RunnableConfig | None) -> RunnableConfig:
         config = RunnableBindingBase._merge_configs(self, *configs)
@@ -135,7 +136,7 @@ class RunnableWithMemory(RunnableWithMessageHistory):
         given["message_history"] = self.get_session_history(*(ids or ids_in(config, needs_user)))
         return labelled(config, self._agent_name, given["message_history"])
 
-    def _begin(self, value: Any, config: RunnableConfig) -> Flow[tuple[Any, _Store]]:
+    def _begin(self, value: Any, config: RunnableConfig) -> Flow[tuple[Any, StoreOutput]]:
         """The runnable's input, and the function that stores its output."""
         turn, value = yield from self._with_history(value, config)
 
@@ -148,7 +149,7 @@ class RunnableWithMemory(RunnableWithMessageHistory):
 
         return value, store
 
-    def _begin_graph(self, value: Any, config: RunnableConfig) -> Flow[tuple[Any, _Store]]:
+    def _begin_graph(self, value: Any, config: RunnableConfig) -> Flow[tuple[Any, StoreOutput]]:
         """As `_begin`, but only the graph's last reply is stored, and not its agents' work."""
         turn, value = yield from self._with_history(value, config)
         sent = [*value.get(self.history_messages_key, ())]
@@ -209,84 +210,6 @@ class RunnableWithMemory(RunnableWithMessageHistory):
             ) from None
 
 
-class _Turns(Runnable[Any, Any]):
-    """This runnable calls the app's own, between reading memory and writing to it."""
-
-    name = "RunnableWithMemory"
-
-    def __init__(
-        self,
-        runnable: Runnable[Any, Any],
-        begin: Callable[[Any, RunnableConfig], Flow[tuple[Any, _Store]]],
-    ) -> None:
-        self.runnable, self._begin, self._is_graph = runnable, begin, _is_graph(runnable)
-
-    @property
-    def OutputType(self) -> Any:
-        return self.runnable.OutputType
-
-    @property
-    def config_specs(self) -> list[ConfigurableFieldSpec]:
-        return self.runnable.config_specs
-
-    def _needs_run(self, config: RunnableConfig) -> bool:
-        """A run of its own is for callbacks to see. A graph's final state comes through one."""
-        return self._is_graph or bool(get_callback_manager_for_config(config).handlers)
-
-    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        def call(value: Any, config: RunnableConfig) -> Any:
-            value, store = flow.run(self._begin(value, config))
-            output = self.runnable.invoke(value, config, **kwargs)
-            flow.run(store(output))
-            return output
-
-        config = ensure_config(config)
-        if not self._needs_run(config):
-            return call(input, config)
-        return self._call_with_config(call, input, config)  # type: ignore[arg-type]
-
-    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        async def call(value: Any, config: RunnableConfig) -> Any:
-            value, store = await flow.arun(self._begin(value, config))
-            output = await self.runnable.ainvoke(value, config, **kwargs)
-            await flow.arun(store(output))
-            return output
-
-        config = ensure_config(config)
-        if not self._needs_run(config):
-            return await call(input, config)
-        return await self._acall_with_config(call, input, config)  # type: ignore[arg-type]
-
-    def stream(
-        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> Iterator[Any]:
-        def call(_: Iterator[Any], config: RunnableConfig) -> Iterator[Any]:
-            value, store = flow.run(self._begin(input, config))
-            chunks = []
-            for chunk in self.runnable.stream(value, config, **kwargs):
-                chunks.append(chunk)
-                yield chunk
-            flow.run(store(_joined(chunks)))
-
-        return self._transform_stream_with_config(iter([input]), call, config)  # type: ignore[arg-type]
-
-    def astream(
-        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> AsyncIterator[Any]:
-        async def inputs() -> AsyncIterator[Any]:
-            yield input
-
-        async def call(_: AsyncIterator[Any], config: RunnableConfig) -> AsyncIterator[Any]:
-            value, store = await flow.arun(self._begin(input, config))
-            chunks = []
-            async for chunk in self.runnable.astream(value, config, **kwargs):
-                chunks.append(chunk)
-                yield chunk
-            await flow.arun(store(_joined(chunks)))
-
-        return self._atransform_stream_with_config(inputs(), call, config)  # type: ignore[arg-type]
-
-
 class _FinalState(BaseCallbackHandler):
     """This callback keeps the output of the last run to end."""
 
@@ -295,21 +218,6 @@ class _FinalState(BaseCallbackHandler):
 
     def on_chain_end(self, outputs: Any, **kwargs: Any) -> None:
         self.state = outputs
-
-
-def _joined(chunks: list[Any]) -> Any:
-    """A stream's output. A chunk that cannot be added replaces what came before it."""
-    if not chunks:
-        return []
-    if all(isinstance(chunk, AIMessageChunk) for chunk in chunks):
-        return chunks[0] + chunks[1:]  # one merge, where a loop would make one for each token
-    whole = chunks[0]
-    for chunk in chunks[1:]:
-        try:
-            whole = whole + chunk
-        except TypeError:
-            whole = chunk
-    return whole
 
 
 def _is_graph(runnable: Runnable[Any, Any]) -> bool:
