@@ -1,7 +1,9 @@
 """An in-process word index of messages. Adding appends rows, and removing only masks them."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 from math import log
 from typing import Any, NamedTuple
 
@@ -59,7 +61,8 @@ class Index:
         """The id that the next message gets."""
         self.messages = MessageBlocks()
         self.rows = np.zeros(1, _ROW)
-        self.speakers: dict[str, int] = {"": 0}
+        self.speakers: dict[str, int] = defaultdict(count(1).__next__, {"": 0})
+        """A number for each name that a message has."""
         self.count = self.first_year = self.last_year = 0
         self._conversations: dict[str | None, int] = {}
         self._lengths = np.zeros(1, np.float32)
@@ -101,13 +104,17 @@ class Index:
         self.count -= len(ids)
 
     def erase(self, ids: Sequence[int]) -> None:
-        """Drop the text and the terms of messages that were removed."""
+        """Drop the terms, text and speakers of messages that were removed."""
         self._postings.erase(ids)
         if known := self._vocabulary:
             for term in terms.distinct_terms(message.text for message in self.messages.get(ids)):
                 if not len(self._postings.get([terms.number_of(term)])[0]):
                     del known[bisect_left(known, term) : bisect_right(known, term)]
         self.messages.erase(ids)
+        if len(self.speakers) > 1:
+            heard = {0, *np.unique(self.rows["speaker"][: self.end][self.live]).tolist()}
+            for name in [name for name, number in self.speakers.items() if number not in heard]:
+                del self.speakers[name]
 
     def matches(self, term: str) -> Matches:
         ids, counts = self._postings.get([terms.number_of(form) for form in self._forms(term)])
@@ -187,7 +194,7 @@ class Index:
             before,
             after,
             self._conversations.setdefault(message.conversation, len(self._conversations) + 1),
-            self.speakers.setdefault(message.name, len(self.speakers)),
+            self.speakers[message.name],
             when.toordinal() if when else 0,
             0,  # no vector yet
             hash(text),
