@@ -1,14 +1,20 @@
 """What the recall index must hide, and what it must let go of."""
 
+import itertools
+import random
 import re
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from langchain_core.messages import AIMessage, HumanMessage
 
 from coldagent.conversation.log import indexes
 from coldagent.flow import run
-from coldagent.recall.terms import number_of
+from coldagent.recall.terms import number_of, words_of
 from coldagent.stores.contract import Write
+from coldagent.text.words import terms_of, words_in
 from tests.support.helpers import FILLER, exchanges, scripted
 
 
@@ -84,3 +90,64 @@ def test_recalled_lists_just_the_messages_that_were_quoted(limit, respond):
     assert agent.memory.search("4711", "ada")[0] in preview.recalled
     assert respond(agent, "What is my locker code?", "ada").recalled == preview.recalled
     assert respond(agent, "Thanks!", "ada").recalled == []
+
+
+WORDS = [
+    *("Anna", "apples", "I", "the", "2024", "yesterday", "don’t", "loadInvoiceTotals", "Straße"),
+    *(
+        "Häuser",
+        "собака",
+        "собаки",
+        "寿司が好き",
+        "🙂",
+        "a-b",
+        "ＦＵＬＬ",
+        "x" * 90,
+        "\ud83d",
+        "\x1c",
+    ),
+]
+
+
+@given(st.lists(st.lists(st.sampled_from([*WORDS, *" .,\n"])).map(" ".join) | st.text()))
+@settings(derandomize=True, deadline=None)
+def test_terms_found_in_bulk_are_those_found_one_text_at_a_time(texts):
+    texts = [text.replace("_", " ") for text in texts]  # in bulk, a camel case name may follow it
+    words = words_of([text.encode(errors="replace") for text in texts])
+    for at, text in enumerate(texts):
+        found = filter(None, words.terms[words.texts == at].tolist())
+        assert sorted(found) == sorted(map(number_of, terms_of(words_in(text))))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_index_that_followed_every_change_finds_what_a_new_one_does(seed, name):
+    chance = random.Random(seed)
+    keys = {"recall": {"scope": "user"}, "keep_messages": chance.choice([20, "all"])}
+    agent, _ = scripted(memory=keys, name=name)
+    memory, serial = agent.memory, itertools.count()
+
+    def said(kind):
+        text = " ".join(chance.choices(WORDS[:13], k=chance.choice([1, 3, 400])))
+        return kind(f"{text} n{next(serial)}", name=chance.choice([None, None, "Anna"]))
+
+    def found():
+        queries = "apples", "Anna invoice", "Wo ist das Haus?", "Где моя собака?", "寿司"
+        hits = (memory.search(query, "ada", limit=1000) for query in queries)
+        return [{hit.text for hit in each} for each in hits]
+
+    for _ in range(40):
+        conversation = chance.choice("ab")
+        turns, action = memory.turns("ada", conversation), chance.random()
+        if action < 0.6 or not turns:
+            new = [said(kind) for kind in [HumanMessage, AIMessage] * chance.choice([1, 3])]
+            memory.history("ada", conversation).add_messages(new)
+        elif action < 0.75:
+            memory.undo("ada", conversation)
+        elif action < 0.95:
+            memory.delete(chance.choice(turns).id, "ada", conversation)
+        else:
+            memory.clear("ada", conversation)
+        followed = found()
+    assert any(followed)
+    log_of(agent, "a").drop_cached_user()
+    assert followed == found()
