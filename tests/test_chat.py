@@ -284,6 +284,7 @@ def test_importing_agent_loads_no_provider_store_or_community_package():
         "langchain_openai",
         "redis",
         "langchain_community",
+        "langchain_core.language_models.fake_chat_models",
         "numpy",
         "toktok",
         "fastmcp",

@@ -38,7 +38,7 @@ def open_agent(
     if memory_only:  # these commands need no provider's key
         from coldagent.providers.unused_model import UnusedModel
 
-        overrides["chat_model"] = UnusedModel(messages=iter(()))
+        overrides["chat_model"] = UnusedModel()
         if not with_delegates:
             overrides["tools"] = []
     if config:

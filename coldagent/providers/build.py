@@ -57,7 +57,7 @@ def _build_known(
 ) -> BaseChatModel:
     refuse(profile.name, given.keys() - profile.arguments.keys())
     if context.offline:
-        return UnusedModel(messages=iter(()))
+        return UnusedModel()
     if "api_key" in profile.arguments:
         settle_key(profile, given, options, context.folder)
     if "timeout" in profile.arguments:
@@ -129,7 +129,7 @@ def _build_other(
     accepted = {each for key, field in fields.items() for each in (key, field.alias)}
     refuse(provider, given.keys() - accepted)
     if context.offline:
-        return UnusedModel(messages=iter(()))
+        return UnusedModel()
     if "api_key" in accepted and "base_url" not in given:
         profile = ProviderProfile()
         profile.name = name
