@@ -108,12 +108,8 @@ class Expander:
 
     def _variable(self, name: str, default: str | None, place: Place, file: Path) -> str:
         if file not in self._variables:
-            self._variables[file] = {
-                **dotenv_variables(),
-                **dotenv_variables(file.resolve().parent),
-                **dotenv_variables(self._folder),
-                **os.environ,
-            }
+            from_files = dotenv_variables(file.resolve().parent, self._folder)
+            self._variables[file] = {**from_files, **os.environ}
         variables = self._variables[file]
         if default is not None:
             return variables.get(name) or default

@@ -70,9 +70,17 @@ class Settings(BaseSettings):
         return tuple(InitSettingsSource(cls, _folded(*source)) for source in sources.items())
 
 
-def dotenv_variables(folder: Path = Path()) -> dict[str, str]:
-    file = folder / DOTENV
-    variables = dotenv_values(stream=StringIO(read_text(file))) if file.is_file() else {}
+def dotenv_variables(*folders: Path) -> dict[str, str]:
+    """The variables of `.env` in the working folder and then in each of these. The last wins."""
+    variables: dict[str, str] = {}
+    for folder in Path(), *folders:
+        if (file := folder / DOTENV).is_file():
+            variables |= read_dotenv(file)
+    return variables
+
+
+def read_dotenv(file: Path) -> dict[str, str]:
+    variables = dotenv_values(stream=StringIO(read_text(file)))
     return {name: value for name, value in variables.items() if value is not None}
 
 

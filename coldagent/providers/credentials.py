@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ def settle_key(
     variables = needed or (f"{name.upper()}_API_KEY",)
     for key, variable in profile.required_keys.items():
         if not (key in given or profile.arguments[key] in options or os.getenv(variable)):
-            if not (value := _dotenv(folder).get(variable)):
+            if not (value := dotenv_variables(folder).get(variable)):
                 raise ConfigError(f"{key}: {name} needs one. Pass {key}, or set {variable}.")
             given[key] = value
     if "api_key" in given or any(map(_CREDENTIAL_OPTIONS.search, options)):
@@ -40,7 +39,7 @@ def settle_key(
         return
     if any(map(os.getenv, variables)):
         return
-    file = _dotenv(folder)
+    file = dotenv_variables(folder)
     if found := next(filter(file.get, variables), None):
         if found in profile.token_options:
             options[profile.token_options[found]] = key_text(file[found])
@@ -56,7 +55,3 @@ def settle_key(
             given.setdefault("base_url", file[server])
     elif needed:
         raise ConfigError(f"api_key: {name} needs one. Pass api_key, or set {needed[0]}.")
-
-
-def _dotenv(folder: Path) -> Mapping[str, str]:
-    return {**dotenv_variables(), **dotenv_variables(folder)}

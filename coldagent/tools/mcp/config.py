@@ -6,19 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import json5
-from dotenv import dotenv_values
 from fastmcp.mcp_config import MCPConfig, RemoteMCPServer, StdioMCPServer
 from pydantic import ValidationError
 
 from coldagent.config.documents import read_document, read_text
 from coldagent.config.keys import Keys, describe, fold
 from coldagent.config.sections import MCPKeys, TransportKeys
-from coldagent.config.settings import dotenv_variables
+from coldagent.config.settings import dotenv_variables, read_dotenv
 from coldagent.errors import ConfigError
 
 _SERVER_LIST_KEYS = "mcpservers", "servers", "contextservers"
@@ -138,8 +136,7 @@ def _server(
     transport = TransportKeys.parse(read("type", "command", *keys))
     from_file = {}
     if env_file and not transport.url:
-        text = read_text(workspace / Path(env_file).expanduser())
-        from_file = {k: v for k, v in dotenv_values(stream=StringIO(text)).items() if v is not None}
+        from_file = read_dotenv(workspace / Path(env_file).expanduser())
     allow_lists, deny_list = _tool_lists(entry, variables)
     return ServerConfig(name, _transport(transport, workspace, from_file), allow_lists, deny_list)
 
@@ -202,7 +199,7 @@ class _Variables:
 
     def __init__(self, workspace: Path, inputs: Mapping[str, str], declared: object) -> None:
         self._workspace, self._inputs = workspace, inputs
-        self._environment = {**dotenv_variables(), **dotenv_variables(workspace), **os.environ}
+        self._environment = {**dotenv_variables(workspace), **os.environ}
         self._defaults = {
             str(each.get("id")): each.get("default")
             for each in (declared if isinstance(declared, list) else ())
