@@ -61,6 +61,11 @@ def is_added_by_the_app(message: BaseMessage) -> bool:
     return any(map(message.additional_kwargs.get, ("lc_source", "hide_from_ui")))
 
 
+def reply_marks(history: History, turn_id: str) -> dict[str, str]:
+    """The metadata by which `sent_turns` recognises a reply that a caller sends back."""
+    return {"turn_id": turn_id, "turn_scope": history.scope_id}
+
+
 def sent_turns(messages: Sequence[BaseMessage], scope_id: str) -> list[SentTurn]:
     """Group a list at the user's messages."""
     turns: list[SentTurn] = []

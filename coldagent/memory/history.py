@@ -45,10 +45,6 @@ class History(BaseChatMessageHistory):
         names = self.log.address.user, self.log.address.chat
         return ".".join(hashlib.sha256(name.encode()).hexdigest()[:10] for name in names)
 
-    def reply_marks(self, turn_id: str) -> dict[str, str]:
-        """The metadata by which a reply is recognised when a caller sends it back."""
-        return {"turn_id": turn_id, "turn_scope": self.scope_id}
-
     def save(self, pending_write: PendingWrite) -> Flow[Stored | None]:
         """Store the turns. Return None if the conversation was erased meanwhile."""
         if self.policy.keys.has_tools:

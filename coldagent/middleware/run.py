@@ -17,7 +17,7 @@ from coldagent.conversation.pending_write import PendingWrite, StaleError
 from coldagent.conversation.turn import StoredTurn, index_of, new_turn_id, question_key
 from coldagent.errors import RequestError
 from coldagent.flow import Flow, shielded
-from coldagent.memory.alignment import Alignment, SentTurn, Transcript, sent_turns
+from coldagent.memory.alignment import Alignment, SentTurn, Transcript, reply_marks, sent_turns
 from coldagent.memory.history import History
 from coldagent.messages.content import M, calls_of, for_storage, sendable, text_of
 from coldagent.prompt.parts import PromptParts, WindowEdge
@@ -137,7 +137,7 @@ class Run:
 
     def marked(self, reply: AIMessage) -> AIMessage:
         """A new reply with its turn's id, by which later runs know that the turn was stored."""
-        ours = self.history.reply_marks(self.ids["turn"])
+        ours = reply_marks(self.history, self.ids["turn"])
         more = {"question_id": self.ids["question"], "carried": self.ids["carried"]}
         return reply.model_copy(update={"response_metadata": reply.response_metadata | ours | more})
 

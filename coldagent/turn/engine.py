@@ -19,6 +19,7 @@ from coldagent.conversation.turn import StoredTurn
 from coldagent.errors import StoreError
 from coldagent.events import Event, Output
 from coldagent.flow import Emitting, Flow, run, shielded
+from coldagent.memory.alignment import reply_marks
 from coldagent.memory.history import History
 from coldagent.memory.tools import RunningTurn
 from coldagent.messages.content import finish_reason, text_of
@@ -334,7 +335,7 @@ class Engine:
         if stored:
             listed = {"pending": [vars(call) for call in calls]} if calls else {}
             # On a copy, since a LangChain cache gives the same message to the next user.
-            ours = {**metadata, **self._history.reply_marks(stored.id), **listed}
+            ours = {**metadata, **reply_marks(self._history, stored.id), **listed}
             raw = raw.model_copy(update={"response_metadata": ours})
         model = metadata.get("model_name") or self._loop.blueprint.model.dialect.model_name
         return ChatResponse(
