@@ -1,6 +1,7 @@
 """Connecting to Redis: from a URL, with a pool per process and event loop, or an app's client."""
 
 import asyncio
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -25,6 +26,7 @@ RETRIES = 2
 MAX_ASYNC_COMMANDS = 32
 """Commands in flight per event loop. The rest queue, so a burst opens no more connections."""
 _SCAN_KEYS = 1000
+_WILDCARD = re.compile(r"[][*?\\]")
 _TICKS = 10
 _AS_BYTES: dict[str, Any] = {NEVER_DECODE: True}  # even from an app's decoding client
 _NO_CLUSTER = redis.exceptions.RedisClusterException
@@ -91,7 +93,10 @@ class Clients(ABC):
                 return ClusterLayout(tuple(masters), [report["slots"] for report in reports])
             yield from self._wait_for_slot(began)
 
-    def scan(self, node: str | None, cursor: int, pattern: str) -> Flow[tuple[int, list[bytes]]]:
+    def scan(self, node: str | None, cursor: int, prefix: str) -> Flow[tuple[int, list[bytes]]]:
+        """The next cursor, which is 0 at the end, and a batch of the keys with this prefix."""
+        pattern = _WILDCARD.sub(r"\\\g<0>", prefix) + "*"
+
         def step(client: Any) -> Any:
             where = {"target_nodes": client.get_node(node_name=node)} if node else {}
             return client.scan(cursor, pattern, _SCAN_KEYS, **where, **_AS_BYTES)

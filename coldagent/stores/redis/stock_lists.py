@@ -1,7 +1,6 @@
 """Reading the lists that LangChain's `RedisChatMessageHistory` writes."""
 
 import json
-import re
 
 from langchain_core.messages import BaseMessage, messages_from_dict
 
@@ -19,12 +18,11 @@ class StockLists:
 
     def keys(self, prefix: str) -> list[bytes]:
         """The keys with that prefix, except coldagent's own."""
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
         found = set[bytes]()
         for node in flow.run(self._clients.layout()).nodes:
             cursor = None
             while cursor != 0:
-                cursor, keys = flow.run(self._clients.scan(node, cursor or 0, pattern))
+                cursor, keys = flow.run(self._clients.scan(node, cursor or 0, prefix))
                 found.update(keys)
         return sorted(key for key in found if not key.startswith(f"{KEY_PREFIX}{{".encode()))
 

@@ -73,7 +73,7 @@ class RedisStore(Store):
             yield from self._erase(address, names, address.forgotten)
 
     def users(self, agent: str) -> Emitting[Address, None]:
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", f"{KEY_PREFIX}{{{agent}:") + "*"
+        prefix = f"{KEY_PREFIX}{{{agent}:"
         scanned, deadline = None, inf
         # Again if slots have moved, perhaps to a node that was already scanned.
         while (layout := (yield from self.clients.layout())) != scanned:
@@ -85,7 +85,7 @@ class RedisStore(Store):
             for node in layout.nodes:
                 cursor = None
                 while cursor != 0:
-                    cursor, keys = yield from self.clients.scan(node, cursor or 0, pattern)
+                    cursor, keys = yield from self.clients.scan(node, cursor or 0, prefix)
                     names = (
                         key.decode(errors="replace") for key in filter(_HOLDS_DATA.match, keys)
                     )
