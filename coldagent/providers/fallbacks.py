@@ -31,7 +31,7 @@ def _model_errors() -> Iterator[None]:
     except _UNAVAILABLE:
         raise
     except Exception as error:
-        status = status_of(error) or status_of(error.__cause__) or 0
+        status = status_of(error)
         kind: type[ModelError]
         # Clients use httpx or httpx2, and each has its own TransportError.
         is_transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)

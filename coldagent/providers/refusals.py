@@ -38,7 +38,7 @@ def refusal_of(error: Exception) -> Refusal | None:
         return "invalid"
     if isinstance(error, ColdAgentError | ModelConnectionError | ModelTimeoutError):
         return None
-    status = status_of(error) or status_of(error.__cause__) or 0
+    status = status_of(error)
     text = str(error)
     if status == 413 or (status == 429 and "Request too large" in text):
         return "too long"
@@ -55,7 +55,12 @@ def refusal_of(error: Exception) -> Refusal | None:
     return "perhaps for its media"
 
 
-def status_of(error: BaseException | None) -> int | None:
+def status_of(error: Exception) -> int:
+    """The HTTP status of the error or of its cause, or else 0."""
+    return _own_status(error) or _own_status(error.__cause__) or 0
+
+
+def _own_status(error: BaseException | None) -> int | None:
     response = getattr(error, "response", None)
     places = (error, "status_code"), (error, "code"), (response, "status_code")
     found = (getattr(holder, name, None) for holder, name in places)

@@ -26,7 +26,7 @@ from coldagent.messages.content import KEPT_REASONING
 from coldagent.private_names import OPENAI_MODEL, OPENAI_MODULE, uses_responses_api
 from coldagent.providers.calls import new_call_id, parse_arguments
 from coldagent.providers.openai.silence import SilenceTimer
-from coldagent.providers.openai.stream import REASONING_KEYS, Deltas, text_in
+from coldagent.providers.openai.stream import Deltas, reasoning_key, text_in
 
 _PLAIN_ROLES = {HumanMessage: "user", AIMessage: "assistant"}
 _REQUEST_OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
@@ -343,7 +343,7 @@ def _repaired(choice: dict[str, Any]) -> dict[str, Any]:
     message |= {"role": "assistant", "content": text_in(message.get("content"))}
     choice.setdefault("logprobs", None)
     extras = {"refusal": message.get("refusal")}
-    if key := next((k for k in REASONING_KEYS if message.get(k) and type(message[k]) is str), None):
+    if key := reasoning_key(message):
         extras |= {key: message[key], "reasoning_content": message[key]}
     if details := message.get("reasoning_details"):
         extras["reasoning_details"] = details

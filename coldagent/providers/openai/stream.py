@@ -10,7 +10,6 @@ from langchain_core.outputs import ChatGenerationChunk
 from coldagent.messages.content import KEPT_REASONING
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
 
-REASONING_KEYS = "reasoning_content", "reasoning"
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _BLANK = ChatGenerationChunk(message=AIMessageChunk(content="", id=None))
 
@@ -20,6 +19,14 @@ def text_in(content: object) -> str:
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content if part.get("type") == "text")
     return content if isinstance(content, str) else ""
+
+
+def reasoning_key(message: dict[str, Any]) -> str | None:
+    """The key under which this server has put reasoning text, if it sent any."""
+    for key in "reasoning_content", "reasoning":
+        if message.get(key) and type(message[key]) is str:
+            return key
+    return None
 
 
 class Deltas:
@@ -66,7 +73,7 @@ class Deltas:
         chunk: ChatGenerationChunk = self._convert(
             {"choices": [{"delta": clean, "logprobs": logprobs}]}
         )
-        if key := next((k for k in REASONING_KEYS if delta.get(k) and type(delta[k]) is str), None):
+        if key := reasoning_key(delta):
             chunk.message.additional_kwargs[key] = delta[key]
             chunk.message.additional_kwargs.setdefault("reasoning_content", delta[key])
             if self._keeps_reasoning:
