@@ -14,7 +14,7 @@ from coldagent.errors import ConfigError
 from coldagent.flow import Flow, call, either, resolved
 from coldagent.request import Caller
 from coldagent.tools.collect import Collection
-from coldagent.tools.entry import Entry
+from coldagent.tools.prepared import PreparedTool
 from coldagent.tools.results import explain, failure, presentable
 
 
@@ -25,8 +25,8 @@ class Toolbox:
         self._collection = collection
         self._unlisted = bool(collection.mcp_entries)
         self._offered: list[list[BaseTool]] = []
-        self._own = [Entry(tool) for tool in collection.tools]
-        self._set_entries([])
+        self._own = [PreparedTool(tool) for tool in collection.tools]
+        self._set_tools([])
 
     def open(self) -> Flow[None]:
         """Take the MCP servers' tools as they are now. Clients ask a server only after a change."""
@@ -37,7 +37,7 @@ class Toolbox:
                 source.check(offered[-1])
         if offered != self._offered:
             pairs = zip(sources, offered, strict=True)
-            self._set_entries([tool for source, tools in pairs for tool in source.chosen(tools)])
+            self._set_tools([tool for source, tools in pairs for tool in source.chosen(tools)])
             self._offered, self._unlisted = offered, False
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class Toolbox:
             client.close()
 
     def description(self) -> str:
-        names = list(self._entries)
+        names = list(self._by_name)
         if self._unlisted:
             names.append("MCP tools (not listed yet)")
         return ", ".join(names)
@@ -57,35 +57,37 @@ class Toolbox:
 
     def names(self) -> set[str] | None:
         """None until the MCP servers have been asked."""
-        return None if self._unlisted else set(self._entries)
+        return None if self._unlisted else set(self._by_name)
 
     def tool_named(self, name: str) -> BaseTool | None:
-        return self._entries[name].tool if name in self._entries else None
+        return self._by_name[name].tool if name in self._by_name else None
 
     def verdict(
         self,
         asked: Mapping[str, Any],
         caller: Caller,
         approvers: Sequence[Callable[..., Any]],
-        gates: Sequence[Callable[..., Any]],
+        needs_approval: Sequence[Callable[..., Any]],
     ) -> Flow[ToolMessage | Literal["run", "ask"]]:
         """Whether to run the call or ask the user first; or else what the model is told."""
         name = asked["name"]
-        if not (entry := self._entries.get(name)):
+        if not (prepared := self._by_name.get(name)):
             return failure(
-                asked, f"There is no tool named '{name}'. {suggest(name, self._entries)}"
+                asked, f"There is no tool named '{name}'. {suggest(name, self._by_name)}"
             )
+        if not (approvers or needs_approval):
+            return "run"
         try:
-            arguments = entry.validated(asked["args"], caller) if approvers or gates else {}
+            arguments = prepared.validated(asked["args"], caller)
         except ValidationError as invalid:
-            return failure(asked, explain(entry.tool, invalid))
+            return failure(asked, explain(prepared.tool, invalid))
         for approve in approvers:
             verdict = yield from call(approve, name, arguments, caller)
             if verdict is not True:
                 reason = f": {verdict}" if isinstance(verdict, str) and verdict else "."
                 return failure(asked, f"The app refused this call{reason}")
-        for needs_approval in gates:
-            if (yield from call(needs_approval, name, arguments, caller)):
+        for must_ask in needs_approval:
+            if (yield from call(must_ask, name, arguments, caller)):
                 return "ask"
         return "run"
 
@@ -93,26 +95,30 @@ class Toolbox:
         self, asked: Mapping[str, Any], caller: Caller, config: RunnableConfig
     ) -> Flow[tuple[ToolMessage, Exception | None]]:
         """The result for the model, and what the tool raised."""
-        if not (entry := self._entries.get(asked["name"])):
+        if not (prepared := self._by_name.get(asked["name"])):
             return failure(asked, "The tool's server has withdrawn it."), None
-        tool_call = {**asked, "args": entry.arguments(asked["args"], caller), "type": "tool_call"}
+        tool_call = {
+            **asked,
+            "args": prepared.arguments(asked["args"], caller),
+            "type": "tool_call",
+        }
         try:
-            return presentable((yield from _invoke(entry.tool, tool_call, config))), None
+            return presentable((yield from _invoke(prepared.tool, tool_call, config))), None
         except Exception as error:
             # LangGraph's interrupt() and similar errors are control flow, meant for the graph.
             if isinstance(error, getattr(sys.modules.get("langgraph.errors"), "GraphBubbleUp", ())):
                 raise
-            return failure(asked, explain(entry.tool, error)), error
+            return failure(asked, explain(prepared.tool, error)), error
 
-    def _set_entries(self, remote: list[BaseTool]) -> None:
-        entries: dict[str, Entry] = {}
-        for entry in *self._own, *map(Entry, remote):
-            name = entry.tool.name
-            if entries.setdefault(name, entry) is not entry:
+    def _set_tools(self, remote: list[BaseTool]) -> None:
+        by_name: dict[str, PreparedTool] = {}
+        for prepared in *self._own, *map(PreparedTool, remote):
+            name = prepared.tool.name
+            if by_name.setdefault(name, prepared) is not prepared:
                 raise ConfigError(
                     f"tools: two tools are named '{name}'. Rename one, or leave it out of methods."
                 )
-        self._entries, self.schemas = entries, [entry.schema for entry in entries.values()]
+        self._by_name, self.schemas = by_name, [each.schema for each in by_name.values()]
 
 
 def _invoke(tool: BaseTool, tool_call: Any, config: RunnableConfig) -> Flow[Any]:

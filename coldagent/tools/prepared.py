@@ -16,8 +16,8 @@ from coldagent.request import Caller
 from coldagent.tools.results import returning_json
 
 
-class Entry:
-    """An entry holds one tool, the schema that the model sees, and its hidden parameters."""
+class PreparedTool:
+    """This class holds one tool, the schema that the model sees, and its hidden parameters."""
 
     def __init__(self, tool: BaseTool) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
