@@ -42,7 +42,7 @@ _VERBATIM = "white-space:pre-wrap;overflow-wrap:anywhere"
 
 
 def response_html(
-    text: str, *, is_data: bool, calls: Sequence[str], sources: Sequence[str], facts: Sequence[str]
+    text: str, *, is_data: bool, calls: Sequence[str], sources: Sequence[str], caption: str
 ) -> str:
     """`calls` come from `call_html`; the rest is text."""
     cards = "".join(_card("system", _plain(source)) for source in sources)
@@ -50,7 +50,7 @@ def response_html(
         *calls,
         _plain(text) if is_data else _markdown(text),
         _details(f"{len(sources)} retrieved", cards) if cards else "",
-        _caption(" · ".join(facts)),
+        _caption(caption),
     )
 
 
@@ -83,7 +83,8 @@ def preview_html(
     limit: int | None,
 ) -> str:
     """`sections` are the prompt's pieces in order, each with the name of its part."""
-    whole, bar, legend = max(limit or 0, tokens, 1), "", ""
+    whole = max(limit or 0, tokens, 1)
+    bar = legend = ""
     for part, count in parts.items():
         colour = f"rgb({_PARTS[part]})"
         bar += f'<div style="width:{100 * count / whole:.1f}%;background:{colour}"></div>'

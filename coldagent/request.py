@@ -177,20 +177,28 @@ def parse_request(given: RequestLike, options: Mapping[str, Any] = {}) -> Reques
             "user_id or session_id."
         )
     if not isinstance(given, Mapping):
-        return _with_options(_from_messages(given), options) if options else _from_messages(given)
+        request = _from_messages(given)
+        return _with_options(request, options) if options else request
     keys = _RequestKeys.parse(given, path="request", error=RequestError)
-    options = {"timezone": keys.timezone, "private": keys.private, **options}
-    options = {"metadata": keys.metadata, "replace": keys.replace, **options}
+    options = {
+        "metadata": keys.metadata,
+        "replace": keys.replace,
+        "timezone": keys.timezone,
+        "private": keys.private,
+        **options,
+    }
     if "resume" in keys.model_fields_set:
         if len(keys.model_fields_set) > 1 or options["metadata"] or options["replace"]:
             raise RequestError("resume takes only the answers, and a context.")
         return _with_options(Request([], answers=_answers(keys.resume)), options)
     if "user_message" not in keys.model_fields_set:
         raise RequestError("request.user_message: Field required.")
-    if isinstance(said := keys.user_message, Mapping):
-        said = _UserMessageKeys.parse(said, path="request.user_message", error=RequestError).message
+    question = keys.user_message
+    if isinstance(question, Mapping):
+        inner = _UserMessageKeys.parse(question, path="request.user_message", error=RequestError)
+        question = inner.message
     persona = None if keys.system_message is None else persona_text(keys.system_message)
-    request = replace(_from_messages(said), persona=persona, schema=keys.reply_schema)
+    request = replace(_from_messages(question), persona=persona, schema=keys.reply_schema)
     return _with_options(request, options)
 
 

@@ -173,10 +173,10 @@ class ChatResponse:
         return self.message
 
     def _repr_html_(self) -> str:
-        usage, facts = self.usage, [str(self.metadata["model"])]
+        usage, details = self.usage, [str(self.metadata["model"])]
         if usage.total_tokens:
             cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
-            facts += [f"{usage.input_tokens:,} tokens in{cached}", f"{usage.output_tokens:,} out"]
+            details += [f"{usage.input_tokens:,} tokens in{cached}", f"{usage.output_tokens:,} out"]
         return display.response_html(
             self.message,
             is_data=self.data is not None,
@@ -186,7 +186,7 @@ class ChatResponse:
             ]
             + [call._repr_html_() for call in self.pending],
             sources=[source.page_content for source in self.sources],
-            facts=facts,
+            caption=" · ".join(details),
         )
 
 

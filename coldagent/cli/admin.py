@@ -93,4 +93,5 @@ def _for_each(
                 break
     if failures:
         raise click.ClickException(f"Some {noun}s failed, as listed. Mend that, and run it again.")
-    click.echo(f"{done} {sum(item is not user_id(None) for item in items):,} {noun}(s).")
+    anonymous = user_id(None)  # the anonymous user is not counted
+    click.echo(f"{done} {sum(item is not anonymous for item in items):,} {noun}(s).")

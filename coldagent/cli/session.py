@@ -118,8 +118,8 @@ class Session:
             click.echo(f"  {part:<9}{tokens:>8,} {bar}")
         for hit in preview.recalled:
             click.echo(f"Recalled: {printable(shorten(hit.text, 200))}")
-        for note in preview.left_out:
-            click.echo(note)
+        for sentence in preview.left_out:
+            click.echo(sentence)
 
 
 def _answers_to(pending: list[PendingCall]) -> RequestLike | None:

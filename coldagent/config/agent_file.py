@@ -62,7 +62,9 @@ class AgentFile:
                 if not self._context.offline:
                     raise ConfigError("\n".join(map(self._with_file, lines))) from error.__cause__
             excused = left_out | expander.unknown
-            errors += [self._with_file(line) for line in lines if not _follows(line, excused)]
+            errors += [
+                self._with_file(line) for line in lines if not _is_side_effect(line, excused)
+            ]
             wrong = {self._tree.find(_place(line))[0] for line in lines} - {()}
             if wrong <= left_out:
                 break
@@ -94,7 +96,7 @@ def _place(line: str) -> Place:
     return tuple(map(key_name, line.partition(": ")[0].split(".")))
 
 
-def _follows(line: str, excused: set[Place]) -> bool:
+def _is_side_effect(line: str, excused: set[Place]) -> bool:
     """Whether an error may only be the result of a key that was left out, or is not known."""
     place = _place(line)
     if place == ("needsapproval",) and {("tools",), ("chatmemory",)} & excused:
@@ -106,10 +108,8 @@ def _follows(line: str, excused: set[Place]) -> bool:
         return any(each[:-1] == place[:-1] for each in excused)
     if re.search("no (model|store) (is )?named", line) and {("models",), ("stores",)} & excused:
         return True
-    if (name := re.search("no model named '(.*?)'", line)) and (
-        "models",
-        key_name(name[1]),
-    ) in excused:
+    name = re.search("no model named '(.*?)'", line)
+    if name and ("models", key_name(name[1])) in excused:
         return True
     return any(each[: len(place)] == place for each in excused)
 

@@ -36,6 +36,7 @@ Item = dict[str, Any]
 
 _ROLES = {"user", "human", "assistant", "ai", "system", "developer", "tool", "function"}
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+# A message with no content and only these keys is empty, rather than in a form that is unknown.
 _KEYS_OF_A_BLANK = {
     *("role", "type", "id", "name", "status", "tool_call_id", "artifact", "audio"),
     *("reasoning", "reasoning_content", "reasoning_details"),

@@ -35,7 +35,7 @@ class ThinkSplitter:
                 text, self._is_thinking = start.removeprefix(_OPEN), True
         if self._is_thinking:
             reasoning, closed, text = text.partition(_CLOSE)
-            if not closed:
+            if not closed:  # hold back an ending that may be the start of the closing tag
                 partial = next(
                     n for n in range(len(_CLOSE), -1, -1) if reasoning.endswith(_CLOSE[:n])
                 )

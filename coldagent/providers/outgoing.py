@@ -47,7 +47,7 @@ def _with_media_placed(
         if _has_blocks(message):
             blocks = [_taken(block, profile, model_name) for block in message.content]
             if profile.takes_media_in_results and not all(map(is_text, blocks)):
-                message = with_content(message, [b for b in blocks if b.get("text", "x").strip()])
+                message = with_content(message, [b for b in blocks if not _is_blank(b)])
             else:
                 message = with_content(message, "\n".join(_line(b, moved) for b in blocks))
         sent.append(message)
@@ -59,6 +59,10 @@ def _with_media_placed(
 
 def _has_blocks(message: BaseMessage) -> bool:
     return message.type == "tool" and not isinstance(message.content, str)
+
+
+def _is_blank(block: dict[str, Any]) -> bool:
+    return "text" in block and not block["text"].strip()
 
 
 def _text(text: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Markers:
         self._tokens: OrderedDict[str, tuple[float, bytes]] = OrderedDict()  # oldest first
 
     def of(self, address: Address) -> tuple[bytes, ...]:
-        if not self._tokens:
+        if not self._tokens:  # as many as `address.markers`, without the cost of making those keys
             return (b"",) * (3 if address.member else 2)
         return tuple(self._tokens.get(key, (0, b""))[1] for key in address.markers)
 

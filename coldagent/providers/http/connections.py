@@ -194,8 +194,8 @@ def transport(
 
 
 @lru_cache
-def _shared(library: str, connect: float | None, proxy: object, *apart: object) -> Transport:
-    """Cached, so that a model built per request reuses connections. `apart` is only a key."""
+def _shared(library: str, connect: float | None, proxy: object, *cache_key: object) -> Transport:
+    """Cached, so that a model built per request reuses connections."""
     return _new(library, connect, {"verify": ssl_context(library), "proxy": proxy})
 
 
@@ -216,6 +216,6 @@ def ssl_context(library: str) -> ssl.SSLContext:
 
 
 @cache
-def _ssl_context(library: str, *apart: object) -> ssl.SSLContext:
+def _ssl_context(library: str, *cache_key: object) -> ssl.SSLContext:
     context: ssl.SSLContext = importlib.import_module(library).create_ssl_context()
     return context

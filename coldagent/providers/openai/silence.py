@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class SilenceTimer:
-    """Acts as `asyncio.timeout` around each wait, with one timer where that has one a chunk."""
+    """This timer limits each wait of a stream. `asyncio.timeout` would make a new one per chunk."""
 
     def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds

@@ -35,7 +35,7 @@ class Anthropic(ProviderProfile):
     takes_media_in_results = True
 
     def prepare(self, model_name: str, given: Arguments) -> Arguments:
-        """`timeout` already ends a silent stream, and LangChain's timer costs a task a chunk."""
+        """`timeout` already ends a silent stream. LangChain's timer would add a task per chunk."""
         return {} if os.getenv(_CHUNK_TIMEOUT_VARIABLE) else {"stream_chunk_timeout": None}
 
     def rewired(self, model: Any, connect: float | None) -> Any:

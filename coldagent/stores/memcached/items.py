@@ -33,7 +33,8 @@ class SwapError(Exception):
 def attempts() -> Iterator[None]:
     """Paces a loop that races other writers, and raises once it has gone on too long."""
     deadline = time.monotonic() + RETRY_SECONDS
-    yield from (None, None)
+    yield  # the first two attempts do not wait
+    yield
     for failures in count(1):
         if time.monotonic() > deadline:
             raise SwapError("is too busy with this conversation. Try again.")

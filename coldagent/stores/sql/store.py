@@ -156,7 +156,7 @@ def _find(
     markers = address.markers
     values = _names(address)
     values.update(limit=limit, since=since, before=before, **more)
-    values["marker2"] = ""
+    values["marker2"] = ""  # the query reads three markers, and most addresses have two
     for at, key in enumerate(markers):
         values[f"marker{at}"] = _digest(key)
     id_, first, end, note = None, 0, 0, b""
