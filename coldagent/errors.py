@@ -5,6 +5,7 @@ ColdAgentError
     RequestError
         MessageTooLargeError
     EmptyReplyError
+        WithheldReplyError (not exported)
     StoreError
     ToolError
     GuardrailError

@@ -9,6 +9,9 @@ The names in the tables are checked before use. These others are not in a table:
   keeps the client that it has.
 - `providers/build.py` reads `_BUILTIN_PROVIDERS`. Without it, LangChain's other providers are
   refused by name, with a `ConfigError`.
+- `providers/local.py` calls `ChatHuggingFace._to_chat_prompt`. Without it, that model's calls fail.
+- `config/settings.py` overrides `EnvSettingsSource._load_env_vars`. Without it, the settings in
+  `.env` are not read.
 - `turn/with_history.py` and `runnable.py` override and call `RunnableBindingBase._merge_configs`.
 - `runnable.py` calls `RunnableWithMessageHistory`'s `_get_input_messages` and
   `_get_output_messages`, and `Runnable`'s helpers for subclasses: `_call_with_config`,
