@@ -192,7 +192,7 @@ class Memory(Administration):
         return {**exported, "delegates": delegates} if delegates else exported
 
     def _forget(self, user_id: UserId = OMITTED) -> Flow[None]:
-        """Remove the user's conversations, summaries, preferences and persona; delegates' too."""
+        """Remove the user's conversations, facts, preferences and persona; delegates' too."""
         own = self._forget_here(user_id, self._user(user_id))
         return self._erase(user_id, own, lambda other: other._forget(user_id))
 

@@ -13,7 +13,7 @@ MAX_PREFERENCES_CHARACTERS = 64_000
 
 
 class Preferences:
-    """`agent.preferences`: facts about a user, for every system message. They never expire."""
+    """`agent.preferences`: a user's settings, sent in every system message. They never expire."""
 
     def __init__(self, scope: MemoryScope) -> None:
         self._scope = scope
