@@ -15,8 +15,7 @@ from langchain_core.runnables import (
     RunnableWithFallbacks,
 )
 
-from coldagent import flow
-from coldagent import notebook as display
+from coldagent import flow, notebook
 from coldagent.chat_model import ChatModel
 from coldagent.config.context import Context
 from coldagent.config.keys import fold
@@ -334,7 +333,7 @@ class Agent(Runnable[RequestLike, AIMessage]):
         return f"<Agent {', '.join(f'{k}={v}' for k, v in self._description().items())}>"
 
     def _repr_html_(self) -> str:
-        return display.settings_html("Agent", self._description())
+        return notebook.settings_html("Agent", self._description())
 
     def _description(self) -> dict[str, object]:
         return self._blueprint.description() | self._scope.description()

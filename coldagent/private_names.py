@@ -14,8 +14,9 @@ The names in the tables are checked before use. These others are not in a table:
   `.env` are not read.
 - `turn/with_history.py` and `runnable.py` override and call `RunnableBindingBase._merge_configs`.
 - `runnable.py` calls `RunnableWithMessageHistory`'s `_get_input_messages` and
-  `_get_output_messages`, and `Runnable`'s helpers for subclasses: `_call_with_config`,
-  `_transform_stream_with_config` and their async forms. Without them, its calls fail.
+  `_get_output_messages`. `turn/wrapped_runnable.py` calls `Runnable`'s helpers for subclasses:
+  `_call_with_config`, `_transform_stream_with_config` and their async forms. Without them,
+  `RunnableWithMemory`'s calls fail.
 - `tools/mcp/server.py` imports from `mcp.shared._httpx_utils`. Without it, that import fails.
 """
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from coldagent import notebook as display
+from coldagent import notebook
 
 if TYPE_CHECKING:
     from langchain_core.documents import Document
@@ -65,7 +65,7 @@ class PendingCall:
     arguments: dict[str, Any] = field(repr=False)
 
     def _repr_html_(self) -> str:
-        return display.waiting_html(self.id, self.name, self.arguments)
+        return notebook.waiting_html(self.id, self.name, self.arguments)
 
 
 @dataclass(frozen=True)
@@ -177,11 +177,11 @@ class ChatResponse:
         if usage.total_tokens:
             cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
             details += [f"{usage.input_tokens:,} tokens in{cached}", f"{usage.output_tokens:,} out"]
-        return display.response_html(
+        return notebook.response_html(
             self.message,
             is_data=self.data is not None,
             calls=[
-                display.call_html(call.name, call.arguments, call.result, call.is_error)
+                notebook.call_html(call.name, call.arguments, call.result, call.is_error)
                 for call in self.tool_execution_requests
             ]
             + [call._repr_html_() for call in self.pending],
@@ -207,6 +207,6 @@ class Preview:
     _sections: list[tuple[str, BaseMessage]] = field(default_factory=list, repr=False)
 
     def _repr_html_(self) -> str:
-        return display.preview_html(
+        return notebook.preview_html(
             self._sections, self.parts, self.left_out, self.tokens, self.max_tokens
         )

@@ -7,8 +7,7 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, Self
 
-from coldagent import flow
-from coldagent import notebook as display
+from coldagent import flow, notebook
 from coldagent.errors import RequestError
 from coldagent.events import Event, TextEvent
 from coldagent.response import ChatResponse
@@ -89,7 +88,7 @@ class ChatStream(_HasResponse, Iterator[str]):
 
     def _ipython_display_(self) -> None:
         with closing(self):
-            display.show_live("".join(self._read), self, lambda: self._response)
+            notebook.show_live("".join(self._read), self, lambda: self._response)
 
 
 class AsyncChatStream(_HasResponse, AsyncIterator[str]):

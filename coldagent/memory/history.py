@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
-from coldagent import notebook as display
+from coldagent import notebook
 from coldagent.conversation.log import Log, Snapshot
 from coldagent.conversation.pending_write import PendingWrite
 from coldagent.conversation.turn import StoredTurn, new_turn_id, split_turns
@@ -111,7 +111,7 @@ class History(BaseChatMessageHistory):
         snapshot = run(self.log.whole())
         start = self.policy.budget.prompt(PromptParts(turns=snapshot.turns)).window.start
         older, recent = _flat(snapshot.turns[:start]), _flat(snapshot.turns[start:])
-        return display.history_html(
+        return notebook.history_html(
             older, recent, snapshot.header.summary.text if snapshot.header.summary else None
         )
 

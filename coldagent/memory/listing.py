@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
 
-from coldagent import notebook as display
+from coldagent import notebook
 from coldagent.response import Turn
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Listing(list[T]):
         return frame
 
     def _repr_html_(self) -> str:
-        return display.table_html(self._columns(), self._rows())
+        return notebook.table_html(self._columns(), self._rows())
 
     def _columns(self) -> list[str]:
         kind: Any = self._kind

@@ -15,7 +15,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from coldagent.conversation.header import Summary
 from coldagent.conversation.turn import StoredTurn
 from coldagent.flow import Flow, either
-from coldagent.messages.content import ran_out_of_tokens, refusal_in, text_of
+from coldagent.messages.content import ran_out_of_tokens, text_of, withheld_reason
 from coldagent.messages.thinking import answer_in
 from coldagent.prompt.budget import Budget
 from coldagent.prompt.framing import framed_history, framed_summary
@@ -158,7 +158,7 @@ def _is_refusal(error: Exception) -> bool:
 
 def _flaw(reply: AIMessage, text: str, so_far: str, new: str, asked_length: int) -> _Flaw | None:
     """Why this reply cannot serve as the new summary, or None if it can."""
-    if refusal_in(reply):
+    if withheld_reason(reply):
         return _Flaw("model refused", may_be_content=True)
     if ran_out_of_tokens(reply) and len(text) < max(1, asked_length // 2):
         advice = "Raise the model's max_tokens, or lower the summary's"

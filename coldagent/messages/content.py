@@ -95,7 +95,7 @@ def ran_out_of_tokens(reply: AIMessage) -> bool:
     return (finish_reason(reply) or "").lower() in _OUT_OF_TOKENS
 
 
-def refusal_in(reply: AIMessage) -> str | None:
+def withheld_reason(reply: AIMessage) -> str | None:
     """The provider's reason, if the model declined or a filter withheld the reply."""
     metadata = reply.response_metadata
     if blocked := (metadata.get("prompt_feedback") or {}).get("block_reason"):

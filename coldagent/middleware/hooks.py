@@ -34,7 +34,7 @@ from coldagent.memory.policy import MemoryPolicy
 from coldagent.memory.preferences import Preferences
 from coldagent.memory.scope import MemoryScope
 from coldagent.memory.tools import RunningTurn, running_turn, tools_for
-from coldagent.messages.content import calls_of, refusal_in, text_of, without_signed_reasoning
+from coldagent.messages.content import calls_of, text_of, withheld_reason, without_signed_reasoning
 from coldagent.middleware.prompts import parts_of, with_messages
 from coldagent.middleware.run import Run, RunIds, bare, digest
 from coldagent.middleware.threads import MemoryWithThreads, record_thread
@@ -304,7 +304,7 @@ def _is_from_a_model(reply: BaseMessage) -> bool:
     has_run = reply.response_metadata or str(reply.id).startswith(LC_ID_PREFIX)
     if not (isinstance(reply, AIMessage) and has_run):
         return False
-    return not (refusal_in(reply) or ended_in_failure(reply))
+    return not (withheld_reason(reply) or ended_in_failure(reply))
 
 
 def _is_answer(message: BaseMessage) -> bool:

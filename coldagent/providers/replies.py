@@ -18,10 +18,10 @@ from coldagent.messages.content import (
     finish_reason,
     ran_out_of_tokens,
     reasoning_of,
-    refusal_in,
     sendable,
     text_of,
     with_text,
+    withheld_reason,
 )
 from coldagent.messages.thinking import ThinkSplitter, answer_in
 from coldagent.providers.calls import CallAssembler, new_call_id, parse_arguments
@@ -133,7 +133,7 @@ def normalised(message: AIMessage, prompt: Sequence[BaseMessage], must_finish: b
     """Raises unless the reply is whole and was not withheld."""
     reason = finish_reason(message)
     is_filtered = (reason or "").lower() in _profile_behind(message).filter_endings
-    cause = reason if is_filtered else refusal_in(message)
+    cause = reason if is_filtered else withheld_reason(message)
     if cause:
         raise WithheldReplyError(
             f"The model refused to answer, or the provider's filter stopped it ({cause})."
