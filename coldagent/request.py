@@ -159,7 +159,10 @@ class _RequestKeys(Keys):
     def hint(cls, unknown_key: object) -> str:
         return suggest(
             unknown_key,
-            ["user_message", "system_message", "schema", "metadata", "replace", "resume"],
+            [
+                *("user_message", "system_message", "schema", "metadata"),
+                *("replace", "resume", "timezone", "private"),
+            ],
         )
 
 
