@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.messages import AIMessage, HumanMessage
 
 from coldagent.conversation.log import indexes
@@ -151,3 +152,24 @@ def test_an_index_that_followed_every_change_finds_what_a_new_one_does(seed, nam
     assert any(followed)
     log_of(agent, "a").drop_cached_user()
     assert followed == found()
+
+
+@pytest.mark.parametrize("scope", ["user", "conversation"])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_text_that_is_erased_while_a_question_is_embedded_is_not_found(scope, is_warm, name):
+    erasures = []
+
+    class Slow(DeterministicFakeEmbedding):
+        def embed_query(self, text):
+            while erasures:
+                agent.memory.delete(erasures.pop(), "ada")
+            return super().embed_query(text)
+
+    recall = {"scope": scope, "embeddings": Slow(size=4)}
+    agent, _ = scripted(memory={"max_messages": 2, "recall": recall}, name=name)
+    agent.memory.history("ada").add_messages(exchanges("My locker code is 4711", *FILLER[:5]))
+    if is_warm:
+        assert "4711" in prompt(agent, None)
+    erasures.append(agent.memory.turns("ada")[0].id)
+    assert "4711" not in prompt(agent, None)
+    assert not erasures

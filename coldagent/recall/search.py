@@ -92,7 +92,7 @@ class RecallSearch:
         synced = yield from self._index_for(log, key)
         if synced.stored_model:  # cached turns lack any vectors that another worker has added
             past = None
-        reader, since = _Reader(log, synced, past), next(_ticks)
+        reader = _Reader(log, synced, past)
         try:
             if everywhere:
                 yield from reader.discover()
@@ -101,6 +101,7 @@ class RecallSearch:
             query_vector = yield from self._embed(synced, question.query)
             if synced.stored_model and query_vector is not None:
                 yield from store_vectors(log, synced)
+            since = next(_ticks)  # text may have been erased while all that was done
             while True:
                 found, unchecked = yield from threaded(
                     synced.locked, synced.search, question, query_vector, order, since, private_in
