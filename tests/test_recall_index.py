@@ -173,3 +173,11 @@ def test_text_that_is_erased_while_a_question_is_embedded_is_not_found(scope, is
     erasures.append(agent.memory.turns("ada")[0].id)
     assert "4711" not in prompt(agent, None)
     assert not erasures
+
+
+def test_of_equal_matches_that_of_the_latest_conversation_comes_first(name):
+    agent, _ = scripted(memory={"recall": {"scope": "user"}}, name=name)
+    for number in range(12):
+        agent.memory.history("ada", number).add_messages([HumanMessage(f"locker n{number:02}")])
+    hits = agent.memory.search("locker", "ada", limit=12)
+    assert [hit.conversation for hit in hits] == [str(number) for number in reversed(range(12))]

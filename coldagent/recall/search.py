@@ -170,16 +170,16 @@ class _Reader:
             listed = yield from self.log.store.conversations(self.log.address, limit)
             names = [unescape(name) for name in listed]
             is_all = len(names) < limit
-            wanted = set(names)
+            wanted = names[::-1]  # oldest first, since a tie goes to the message added later
             if is_all:  # an indexed conversation that is not listed may have been deleted
-                wanted.update(list(self.synced.conversations))
+                wanted += list(self.synced.conversations)
             self.synced.is_complete = False  # until the end, in case this is cancelled
-            yield from self.check(list(wanted - done))
+            yield from self.check([name for name in dict.fromkeys(wanted) if name not in done])
             if is_all or names[-1] not in self.changed:
                 self.synced.is_complete = True
                 return
             limit *= 4
-            done |= wanted
+            done.update(wanted)
 
     def check(self, names: Sequence[str | None]) -> Flow[None]:
         if not names:
