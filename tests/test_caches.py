@@ -127,6 +127,21 @@ def test_first_turns_in_several_tasks_embed_each_text_once(recalling):
     assert len(embeddings.embedded) == len(set(embeddings.embedded)) > 40
 
 
+def test_one_waiting_turn_takes_over_from_a_cancelled_one(recalling):
+    embeddings = Counted(seconds=0.2)
+    agent = recalling(embeddings)
+
+    async def searches():
+        first, *others = [asyncio.create_task(agent.memory.asearch("ada", "ada")) for _ in range(8)]
+        while not embeddings.embedded:
+            await asyncio.sleep(0.001)
+        first.cancel()
+        assert all(await asyncio.gather(*others))
+
+    asyncio.run(searches())
+    assert len(embeddings.embedded) <= 2 * len(set(embeddings.embedded))
+
+
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_a_sync_search_does_not_wait_for_a_task_on_its_own_loop(recalling, is_cancelled):
     agent = recalling(Counted())

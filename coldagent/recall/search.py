@@ -14,7 +14,7 @@ from coldagent.config import dotted
 from coldagent.config.sections import RecallKeys
 from coldagent.conversation.log import Log, Snapshot, indexes
 from coldagent.conversation.turn import text_key
-from coldagent.errors import ConfigError
+from coldagent.errors import ConfigError, StoreError
 from coldagent.flow import Flow, either, threaded
 from coldagent.messages.content import well_formed
 from coldagent.prompt.framing import StoredMessage
@@ -89,7 +89,11 @@ class RecallSearch:
         user, name = log.cache_key
         private_in = [unescape(name)] if is_within else []
         key = None if everywhere else name, log.key_fingerprint, self._model_identity
-        synced = yield from self._index_for(log, key)
+        if not (synced := indexes.get(user, key)):
+            stores_vectors = self._stores_vectors and log.store.can_trim
+            synced = SyncedIndex(self._model_identity if stores_vectors else "")
+            synced = cast("SyncedIndex", indexes.get_or_put(user, key, synced, synced.size))
+        yield from synced.first_search.wait_or_take()
         if synced.stored_model:  # cached turns lack any vectors that another worker has added
             past = None
         reader = _Reader(log, synced, past)
@@ -101,6 +105,7 @@ class RecallSearch:
             query_vector = yield from self._embed(synced, question.query)
             if synced.stored_model and query_vector is not None:
                 yield from store_vectors(log, synced)
+            synced.first_search.is_done = True
             since = next(_ticks)  # text may have been erased while all that was done
             while True:
                 found, unchecked = yield from threaded(
@@ -110,22 +115,12 @@ class RecallSearch:
                 # Search again if any had changed, even if another search updated it first.
                 if all(indexed.checked > since for indexed in unchecked.values()):
                     return list(found)
+        except StoreError:  # those who wait would otherwise fail one after another
+            synced.first_search.is_done = True
+            raise
         finally:
-            synced.first_search.finish()
+            synced.first_search.give_up()
             indexes.put(user, key, synced, synced.size)
-
-    def _index_for(self, log: Log, key: object) -> Flow[SyncedIndex]:
-        """A new index for the caller to fill, or the cached one once its first search is over."""
-        user = log.cache_key[0]
-        synced: SyncedIndex | None = indexes.get(user, key)
-        if not synced:
-            stores_vectors = self._stores_vectors and log.store.can_trim
-            new = SyncedIndex(self._model_identity if stores_vectors else "")
-            synced = cast("SyncedIndex", indexes.get_or_put(user, key, new, new.size))
-            if synced is new:
-                return new
-        yield from synced.first_search.wait()
-        return synced
 
     def _embed(self, synced: SyncedIndex, query: str) -> Flow[Sequence[float] | None]:
         """Embed the messages that have no vector yet, and give the query's vector."""
