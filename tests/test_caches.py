@@ -157,3 +157,8 @@ def test_a_sync_search_does_not_wait_for_a_task_on_its_own_loop(recalling, is_ca
 
     with ThreadPoolExecutor() as pool:
         pool.submit(asyncio.run, both()).result(30)
+
+
+def test_settings_must_be_a_settings_object():
+    with pytest.raises(ConfigError, match="expected Settings"):
+        Agent(chat_model=ScriptedChatModel(), settings={"turn_cache_mb": 1})

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from coldagent.config.settings import Settings
+from coldagent.errors import ConfigError
 
 
 @dataclass
@@ -21,6 +22,10 @@ class Context:
     """Whether the config is only being checked, with no secrets."""
     open_agent: Callable[[Path], object] | None = None
     """Builds a delegate from its file."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(given := self.given_settings, Settings | None):
+            raise ConfigError(f"settings: expected Settings(...), not a {type(given).__name__}.")
 
     @property
     def settings(self) -> Settings:
