@@ -49,7 +49,7 @@ Emitting = Generator[Step | E, Any, T]
 
 
 class AbandonedError(BaseException):
-    """Thrown into a flow whose reader has left. Unlike GeneratorExit, it lets clean-up do I/O."""
+    """This ends a flow whose stream was closed. Unlike GeneratorExit, it lets clean-up do I/O."""
 
 
 class _Finished(NamedTuple):
@@ -239,23 +239,23 @@ async def arun(flow: Emitting[Any, T]) -> T:
 
 
 def stream(flow: Emitting[E, Any]) -> Generator[E]:
-    while not isinstance(piece := _advance(flow), _Finished):
-        try:
-            yield piece
-        except GeneratorExit:
-            with suppress(AbandonedError):
+    with suppress(AbandonedError):
+        while not isinstance(piece := _advance(flow), _Finished):
+            try:
+                yield piece
+            except GeneratorExit:
                 _advance(flow, AbandonedError())
-            raise
+                raise
 
 
 async def astream(flow: Emitting[E, Any]) -> AsyncGenerator[E]:
-    while not isinstance(piece := await _aadvance(flow), _Finished):
-        try:
-            yield piece
-        except GeneratorExit:
-            with suppress(AbandonedError):
+    with suppress(AbandonedError):
+        while not isinstance(piece := await _aadvance(flow), _Finished):
+            try:
+                yield piece
+            except GeneratorExit:
                 await _aadvance(flow, AbandonedError())
-            raise
+                raise
 
 
 def sync_form(start: Callable[P, Flow[T]]) -> Callable[P, T]:

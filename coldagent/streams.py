@@ -62,9 +62,10 @@ class ChatStream(_HasResponse, Iterator[str]):
                 self._reading.release()
 
     def close(self) -> None:
-        """Abandon the turn, and free its connection."""
+        """Abandon the turn, from any thread, and free its connection."""
+        self._stop.abandon()
         with self._reading:
-            if self._stop.is_set:
+            if not self._stop.abandons:
                 self._next_event()
             self._pieces.close()
 
@@ -126,7 +127,8 @@ class AsyncChatStream(_HasResponse, AsyncIterator[str]):
         return self._stopping
 
     async def aclose(self) -> None:
-        """Abandon the turn, and free its connection."""
+        """Abandon the turn, from any task, and free its connection."""
+        self._stop.abandon()
         await self._stopping
         async with self._reading:
             await self._pieces.aclose()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from pathlib import Path
 from unittest import mock
@@ -165,6 +166,35 @@ def test_stop_closes_the_request_of_a_silent_model(raw, name, has_headers):
     reader.join()
     assert raw.was_hung_up.wait(10)
     assert len(raw.bodies) == 1
+
+
+@pytest.mark.parametrize("name", ["openai", "anthropic"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_closing_a_stream_ends_a_reader_that_waits_and_stores_nothing(raw, name, is_async):
+    def answer(handler):
+        handler.begin()
+        handler.wait_for_hangup()
+
+    async def read_and_close():
+        stream = agent.achat_stream("a", "ada")
+        reader = asyncio.ensure_future(anext(stream, None))
+        assert await asyncio.to_thread(raw.is_waiting.wait, 20)
+        await stream.aclose()
+        assert await reader is None
+
+    raw.answer = answer
+    agent = Agent(chat_model=raw.config(provider=name), chat_memory=True)
+    if is_async:
+        asyncio.run(read_and_close())
+    else:
+        stream = agent.chat_stream("a", "ada")
+        with ThreadPoolExecutor() as pool:
+            reader = pool.submit(list, stream)
+            assert raw.is_waiting.wait(20)
+            stream.close()
+            assert reader.result() == []
+    assert raw.was_hung_up.wait(10)
+    assert agent.memory.turns("ada") == []
 
 
 def test_stop_closes_a_reused_connection_and_no_other(raw):

@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from coldagent.conversation.calls import pending
 from coldagent.errors import ToolError
 from coldagent.events import Event, TextEvent
-from coldagent.flow import Emitting
+from coldagent.flow import AbandonedError, Emitting
 from coldagent.messages.content import calls_of, sendable, text_of, without_signed_reasoning
 from coldagent.prompt.budget import Budget
 from coldagent.prompt.parts import Prompt, PromptParts
@@ -79,6 +79,8 @@ class AgentLoop:
                 yield from tools.resume(config)
             return (yield from self._converse(config, tools))
         except StoppedError:
+            if stop and stop.abandons:
+                raise AbandonedError from None
             message = AIMessage(
                 "".join(self._streamed_text), response_metadata={"finish_reason": "stopped"}
             )

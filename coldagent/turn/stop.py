@@ -20,6 +20,8 @@ class Stop:
 
     def __init__(self) -> None:
         self.is_set = False
+        self.abandons = False
+        """Whether the turn is to end without storing its text."""
         self._wake: Callable[[], object] = lambda: None
         self._waiting: asyncio.Task[Any] | None = None
 
@@ -27,6 +29,12 @@ class Stop:
         self.is_set = True
         with suppress(RuntimeError):  # its loop has closed
             self._wake()
+
+    def abandon(self) -> None:
+        """Stop and store nothing, unless the stream has been stopped already."""
+        if not self.is_set:
+            self.abandons = True
+            self.set()
 
     def until_set(self, source: Generator[Any]) -> Generator[Any]:
         """Yield chunks until stopped.
