@@ -1,7 +1,5 @@
 """Keeping what was said many times from crowding out what was said once."""
 
-from collections import Counter
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,16 +11,14 @@ _COPIES, _NEWEST = 3, 3
 def varied_best(index: Index, scores: Floats, limit: int) -> Ids:
     """The newest matches and the best ones, with only the newest few copies of any text."""
     ids = newest_first(index, np.flatnonzero(scores > 0))
-    chosen = dict.fromkeys(ids[:_NEWEST].tolist())
-    copies: Counter[int] = Counter()
-    ids = ids[np.argsort(-scores[ids], kind="stable")]
-    for id_, text_hash in zip(ids.tolist(), index.rows["text_hash"][ids].tolist(), strict=True):
-        if len(chosen) == limit:
-            break
-        copies[text_hash] += 1
-        if copies[text_hash] <= _COPIES:
-            chosen[id_] = None
-    return np.fromiter(chosen, np.intp)
+    best_first = ids[np.argsort(-scores[ids], kind="stable")]
+    hashes = index.rows["text_hash"][best_first]
+    by_text = np.argsort(hashes, kind="stable")
+    # Sorted by text, a copy is one too many if the same text stands `_COPIES` places before it.
+    is_surplus = hashes[by_text[_COPIES:]] == hashes[by_text[:-_COPIES]]
+    best_first = np.delete(best_first, by_text[_COPIES:][is_surplus])
+    chosen = dict.fromkeys([*ids[:_NEWEST].tolist(), *best_first[:limit].tolist()])
+    return np.fromiter(chosen, np.intp)[:limit]
 
 
 def are_repeats(index: Index, ids: Ids) -> NDArray[np.bool_]:
