@@ -74,6 +74,16 @@ def test_an_index_larger_than_the_cache_is_kept_while_smaller_ones_come_and_go(r
     assert len(indexed) == 82
 
 
+def test_clearing_a_conversation_leaves_the_others_indexed(recalling, indexed):
+    agent = recalling()
+    agent.memory.history("ada", "gym").add_messages(exchanges("My locker is 4711"))
+    assert agent.memory.search("4711", "ada")
+    agent.memory.clear("ada", "gym")
+    assert agent.memory.search("4711", "ada") == []
+    assert agent.memory.search("ada", "ada")[0].text == "I am ada"
+    assert len(indexed) == 84
+
+
 def test_empty_indexes_fill_the_cache_too(recalling, indexed):
     agent = recalling(index_cache_mb=0.1)
     for user in "ada", *range(100), "ada":

@@ -80,6 +80,16 @@ def test_the_words_and_vector_of_an_erased_turn_leave_the_index(monkeypatch, at)
     assert not synced.vectors.row_of(hash("It is 4711"))
 
 
+def test_a_cleared_conversation_leaves_the_index_at_once(name):
+    agent, _ = scripted(memory={"recall": {"scope": "user", "semantic": True}}, name=name)
+    agent.memory.history("ada", "gym").add_messages(exchanges("It is 4711"))
+    assert agent.memory.search("4711", "ada")
+    agent.memory.clear("ada", "gym")
+    (synced,) = indexes.all_of(log_of(agent, "gym").cache_key[0])
+    assert not len(synced.index._postings.get([number_of("4711")])[0])
+    assert not synced.vectors.row_of(hash("It is 4711"))
+
+
 @pytest.mark.parametrize("limit", [{"max_messages": 2}, {"max_tokens": 300}])
 def test_recalled_lists_just_the_messages_that_were_quoted(limit, respond):
     agent, _ = scripted(["ok", "ok"], memory={**limit, "recall": True})

@@ -25,6 +25,9 @@ class Cache(Generic[T]):
         entry = entries.get(name) if entries else None
         return entry[0] if entry else None
 
+    def all_of(self, user: object) -> list[T]:
+        return self._guard.run(lambda: [value for value, _ in self._users.get(user, {}).values()])
+
     def put(self, user: object, name: object, value: T, size: int) -> None:
         self._guard.run(self._put, user, name, value, size)
 

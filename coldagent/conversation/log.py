@@ -231,8 +231,9 @@ class Log:
                 lambda f: bool(f.turn_id) and f.conversation == name, member
             )
         _cache.drop(*self.cache_key)
-        indexes.drop(self.cache_key[0])
         paused.drop_conversation(self.address)
+        for index in indexes.all_of(self.cache_key[0]):
+            yield from threaded(index.locked, index.drop_conversation, name)
 
     def drop_cached_user(self) -> None:
         paused.drop_user(self.address)

@@ -123,6 +123,11 @@ class SyncedIndex:
                 self._private.pop(name, None)
                 self._unstored.pop(name, None)
 
+    def drop_conversation(self, name: str | None) -> None:
+        """Erase a conversation that this process has cleared, without waiting for a search."""
+        self.update(name, None, self.conversations.get(name, NOT_INDEXED).checked)
+        self.is_complete = False  # it may have been written again already
+
     def unembedded(self) -> list[str]:
         """Point each message at its vector, and give the texts that have none yet."""
         index = self.index
