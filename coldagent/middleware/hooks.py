@@ -51,7 +51,8 @@ from coldagent.turn.tracing import unstreamed
 
 _calling_tools: ContextVar[tuple[str, ...]] = ContextVar("coldagent_calling_tools", default=())
 """The agent names whose runs are inside a tool. A sub-agent's task is not the user's turn."""
-_failed_turns = Cache[bool](10_000)
+_BYTES_PER_FAILED_TURN = 500
+_failed_turns = Cache[bool](megabytes=5)
 """Turns whose last model call failed. Other middleware may give its error's text as a reply."""
 
 
@@ -208,7 +209,7 @@ class MemoryMiddleware(AgentMiddleware[_State, Any, Any]):
             return flow.either(handler, handler, with_messages(request, messages))
 
         so_far, can_rewrite = run.transcript.current.messages, run.history.log.store.can_trim
-        _failed_turns.put(run.ids["turn"], "", True, 1)
+        _failed_turns.put(run.ids["turn"], "", True, _BYTES_PER_FAILED_TURN)
         try:
             response, prompt = yield from retry_with_smaller_prompt(
                 ask, policy.budget, parts, prompt
