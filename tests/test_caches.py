@@ -101,13 +101,16 @@ def test_the_sizes_are_read_from_the_environment_and_the_file(monkeypatch, tmp_p
     (tmp_path / "coldagent.toml").write_text("indexCacheMb = 7")
     monkeypatch.setenv("COLDAGENT_TURN_CACHE_MB", "5")
     code = """
-from coldagent import Agent
+from coldagent import Agent, Settings
 from coldagent.conversation import log
 from coldagent.testing import ScriptedChatModel
 Agent(chat_model=ScriptedChatModel(), chat_memory=True)
 print(log._cache.megabytes, log.indexes.megabytes)
+Agent(chat_model=ScriptedChatModel(), settings=Settings(index_cache_mb=9))
+Agent(chat_model=ScriptedChatModel())
+print(log.indexes.megabytes)
 """
-    assert run_python(code).split() == ["5.0", "7.0"]
+    assert run_python(code).split() == ["5.0", "7.0", "9.0"]
 
 
 @pytest.mark.parametrize("size", [0, -1, "lots", float("nan")])

@@ -1,6 +1,7 @@
 """An agent's part of a store, and whose conversation in it a call uses."""
 
-from functools import cache, cached_property
+import threading
+from functools import cached_property
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ from langchain_core.runnables import Runnable
 from coldagent.config import dotted
 from coldagent.config.context import Context
 from coldagent.config.sections import MemoryKeys, RecallKeys
-from coldagent.config.settings import Settings
 from coldagent.conversation.log import Log, bound_caches
 from coldagent.errors import ConfigError, RequestError
 from coldagent.memory.history import History
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _UNLIMITED = {"ttl": "never", "keep_messages": "all"}
 _SWITCHES = ("summarize", "recall", "learn", "redact", "encryption_key")
-_first_settings = cache(Settings)  # reading them for each agent would slow those built per request
+_has_read_settings = threading.Event()
 
 
 class MemoryScope:
@@ -49,8 +49,10 @@ class MemoryScope:
         self.agent = escape(agent_name)
         self._counter = dotted.function(keys.token_counter, "chat_memory.token_counter")
         self._budgets: dict[str, Budget] = {}
-        settings = context.given_settings or _first_settings()
-        bound_caches(settings.turn_cache_mb, settings.index_cache_mb)
+        # Reading the settings for every agent would slow those that are built per request.
+        if context.given_settings or not _has_read_settings.is_set():
+            bound_caches(context.settings.turn_cache_mb, context.settings.index_cache_mb)
+            _has_read_settings.set()
         self._codec = Codec(keys.encryption_key)
         self.redactor = Redactor.of(keys.redact)
         self._policy = self.policy_for(model_name, summary_model)
