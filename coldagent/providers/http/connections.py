@@ -48,7 +48,8 @@ class Hangup:
     """A hangup lets another thread end sync requests, even before their headers arrive."""
 
     def __init__(self) -> None:
-        self._lock, self._is_hung_up, self._is_over = threading.Lock(), False, False
+        self._lock = threading.RLock()  # a signal handler may stop a stream on its own thread
+        self._is_hung_up = self._is_over = False
         self._borrowed: dict[Transport, _Line] = {}
 
     @property
